@@ -1,0 +1,141 @@
+package cluster
+
+import (
+	"context"
+	"errors"
+	"io"
+	"net"
+	"sync"
+	"sync/atomic"
+	"time"
+)
+
+// A route says where an accepted connection leads, and through which valves.
+type route struct {
+	target            string
+	source            io.Reader // the connection, with anything the router read ahead
+	requests, replies *valve
+}
+
+// A relay accepts TCP connections on a fixed address and forwards them.
+type relay struct {
+	addr   string
+	router func(net.Conn) (route, error)
+
+	open, accepted atomic.Int64
+	workers        sync.WaitGroup
+
+	mu       sync.Mutex // guards the fields below
+	listener net.Listener
+	links    context.Context // ends the current connections
+	cutLinks context.CancelFunc
+}
+
+func newRelay(addr string, router func(net.Conn) (route, error)) *relay {
+	r := &relay{addr: addr, router: router}
+	r.links, r.cutLinks = context.WithCancel(context.Background())
+	return r
+}
+
+// listen opens the port, unless it is open.
+func (r *relay) listen() error {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if r.listener != nil {
+		return nil
+	}
+	listener, err := net.Listen("tcp4", r.addr)
+	if err != nil {
+		return err
+	}
+	r.listener = listener
+	r.workers.Go(func() { r.accept(listener) })
+	return nil
+}
+
+// refuse closes the port and leaves established connections alone.
+func (r *relay) refuse() {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if r.listener != nil {
+		r.listener.Close()
+		r.listener = nil
+	}
+}
+
+// reset aborts the established connections, dropping whatever is in transit.
+func (r *relay) reset() {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.cutLinks()
+	r.links, r.cutLinks = context.WithCancel(context.Background())
+}
+
+func (r *relay) close() {
+	r.refuse()
+	r.mu.Lock()
+	r.cutLinks()
+	r.mu.Unlock()
+	r.workers.Wait()
+}
+
+func (r *relay) accept(listener net.Listener) {
+	for {
+		conn, err := listener.Accept()
+		if errors.Is(err, net.ErrClosed) {
+			return
+		}
+		if err != nil {
+			time.Sleep(pollInterval) // out of descriptors, most likely
+			continue
+		}
+		r.mu.Lock()
+		ctx := r.links
+		r.mu.Unlock()
+		r.accepted.Add(1)
+		r.open.Add(1)
+		r.workers.Go(func() { r.serve(ctx, conn.(*net.TCPConn)) })
+	}
+}
+
+func (r *relay) serve(links context.Context, caller *net.TCPConn) {
+	callerGone := sync.OnceFunc(func() { r.open.Add(-1) })
+	defer callerGone()
+
+	var workers sync.WaitGroup
+	defer workers.Wait()
+	ctx, hangUp := context.WithCancel(links)
+	defer hangUp()
+	workers.Go(func() {
+		<-ctx.Done()
+		if links.Err() != nil {
+			caller.SetLinger(0) // close with a reset
+		}
+		caller.Close()
+	})
+
+	route, err := r.router(caller)
+	if err != nil {
+		return
+	}
+	target, err := new(net.Dialer).DialContext(ctx, "tcp4", route.target)
+	if err != nil {
+		caller.SetLinger(0)
+		return
+	}
+	defer target.Close()
+
+	requests := newLane(route.source, target, route.requests)
+	replies := newLane(target, caller, route.replies)
+	workers.Go(func() { requests.deliver(ctx); hangUp() })
+	workers.Go(func() { replies.deliver(ctx); hangUp() })
+	targetGone := make(chan struct{})
+	workers.Go(func() { replies.receive(ctx); close(targetGone) })
+	workers.Go(func() {
+		requests.receive(ctx)
+		callerGone()
+		<-targetGone
+		hangUp() // both ends have left, so there is no need to wait for a heal
+	})
+	<-ctx.Done()
+}
