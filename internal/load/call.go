@@ -1,0 +1,41 @@
+package load
+
+import "time"
+
+// A Kind is a kind of call.
+type Kind int
+
+// The kinds of call in the workload.
+const (
+	// Get is a linearizable read of one key.
+	Get Kind = iota
+	// Put is an unconditional write.
+	Put
+	// Swap is Kubernetes' update: if the mod revision is the one known, put, else get.
+	Swap
+)
+
+// Kinds returns every kind, in order.
+func Kinds() []Kind { return []Kind{Get, Put, Swap} }
+
+// String returns the name of the kind.
+func (k Kind) String() string { return [...]string{"Get", "Put", "Swap"}[k] }
+
+// A Call is the record of one call.
+type Call struct {
+	Kind  Kind
+	Start time.Time
+	// Duration is the time taken, or the time so far if the call is Pending.
+	Duration time.Duration
+	Pending  bool
+	Err      error
+
+	// For writes:
+	key      string
+	value    string // unique to the call
+	revision int64  // at which it was acknowledged
+	refused  bool   // a Swap that took its else branch
+}
+
+// End returns when the call returned, or, if it is Pending, when it was looked at.
+func (c Call) End() time.Time { return c.Start.Add(c.Duration) }

@@ -1,0 +1,160 @@
+// Package load puts a steady workload on an etcd client and judges the result:
+// which calls failed, how long they took, and whether every write was applied
+// as often as the client said.
+//
+// The workload is an open loop. Calls start on schedule however many are
+// stuck, so a stall counts against every call that it would have hit.
+package load
+
+import (
+	"cmp"
+	"context"
+	"crypto/rand"
+	"fmt"
+	"slices"
+	"strconv"
+	"sync"
+	"time"
+
+	clientv3 "go.etcd.io/etcd/client/v3"
+)
+
+// Config describes a workload. The zero value is the standard one.
+type Config struct {
+	// Prefix starts every key. It must be unused, and is random if empty.
+	Prefix string
+	// Gets, Puts and Swaps are calls per second: 100, 50 and 50 if zero, and
+	// none if negative.
+	Gets, Puts, Swaps int
+	// Deadline limits each call; 5 s if zero.
+	Deadline time.Duration
+}
+
+// A Run is a workload in progress, and afterwards its record. Its methods are
+// safe for concurrent use.
+type Run struct {
+	cfg Config
+	cli *clientv3.Client
+	// idleKeys lends each key to one Swap at a time, so that they do not compete.
+	idleKeys chan swapKey
+
+	stopPacing, abortCalls context.CancelFunc
+	workers                sync.WaitGroup
+
+	mu    sync.Mutex // guards calls
+	calls []Call     // in order of Start
+}
+
+// Start creates the keys that the workload needs and sets it going. The context
+// bounds only the start; the workload runs until Stop or Close.
+func Start(ctx context.Context, cli *clientv3.Client, cfg Config) (*Run, error) {
+	cfg.Prefix = cmp.Or(cfg.Prefix, "load/"+rand.Text()+"/")
+	cfg.Gets, cfg.Puts, cfg.Swaps = cmp.Or(cfg.Gets, 100), cmp.Or(cfg.Puts, 50), cmp.Or(cfg.Swaps, 50)
+	if cfg.Deadline = cmp.Or(cfg.Deadline, 5*time.Second); cfg.Deadline < 0 {
+		return nil, fmt.Errorf("start load: deadline %v is negative", cfg.Deadline)
+	}
+	keys, err := createSwapKeys(ctx, cli, cfg)
+	if err != nil {
+		return nil, fmt.Errorf("start load: %w", err)
+	}
+
+	r := &Run{cfg: cfg, cli: cli, idleKeys: keys}
+	calling, abortCalls := context.WithCancel(context.WithoutCancel(ctx))
+	pacing, stopPacing := context.WithCancel(calling)
+	r.abortCalls, r.stopPacing = abortCalls, stopPacing
+	for kind, rate := range map[Kind]int{Get: cfg.Gets, Put: cfg.Puts, Swap: cfg.Swaps} {
+		if rate > 0 {
+			r.workers.Go(func() {
+				pace(pacing, time.Second/time.Duration(rate), func() {
+					r.workers.Go(func() { r.call(calling, kind) })
+				})
+			})
+		}
+	}
+	return r, nil
+}
+
+// pace calls tick once per interval. Unlike a ticker, it makes up for ticks
+// that it was too late for.
+func pace(ctx context.Context, interval time.Duration, tick func()) {
+	for next := time.Now(); ctx.Err() == nil; next = next.Add(interval) {
+		select {
+		case <-time.After(time.Until(next)):
+			tick()
+		case <-ctx.Done():
+		}
+	}
+}
+
+// Stop starts no more calls, and waits for those in flight to end.
+func (r *Run) Stop() {
+	r.stopPacing()
+	r.workers.Wait()
+	r.abortCalls()
+}
+
+// Close is Stop without the patience: calls in flight are cancelled, and fail.
+func (r *Run) Close() {
+	r.abortCalls()
+	r.workers.Wait()
+}
+
+func (r *Run) call(ctx context.Context, kind Kind) {
+	r.mu.Lock()
+	index, call := len(r.calls), Call{Kind: kind, Start: time.Now(), Pending: true}
+	r.calls = append(r.calls, call)
+	r.mu.Unlock()
+
+	ctx, cancel := context.WithTimeout(ctx, r.cfg.Deadline)
+	defer cancel()
+	call.value = strconv.Itoa(index)
+	switch kind {
+	case Get:
+		_, call.Err = r.cli.Get(ctx, swapKeyName(r.cfg.Prefix, 0))
+	case Put:
+		call.Err = r.put(ctx, &call)
+	case Swap:
+		call.Err = r.swap(ctx, &call)
+	}
+	call.Duration, call.Pending = time.Since(call.Start), false
+
+	r.mu.Lock()
+	r.calls[index] = call
+	r.mu.Unlock()
+}
+
+// put writes a key of its own, whose version then counts the times it was applied.
+func (r *Run) put(ctx context.Context, call *Call) error {
+	call.key = r.cfg.Prefix + "put/" + call.value
+	resp, err := r.cli.Put(ctx, call.key, call.value)
+	if err == nil {
+		call.revision = resp.Header.Revision
+	}
+	return err
+}
+
+// Calls returns the calls that started in [from, to), oldest first, including
+// those in flight. A zero time leaves that end open.
+func (r *Run) Calls(from, to time.Time) []Call {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	calls := r.calls[firstSince(r.calls, from):]
+	if !to.IsZero() {
+		calls = calls[:firstSince(calls, to)]
+	}
+	calls, now := slices.Clone(calls), time.Now()
+	for i := range calls {
+		if calls[i].Pending {
+			calls[i].Duration = now.Sub(calls[i].Start)
+		}
+	}
+	return calls
+}
+
+func firstSince(calls []Call, t time.Time) int {
+	i, _ := slices.BinarySearchFunc(calls, t, func(c Call, t time.Time) int { return c.Start.Compare(t) })
+	return i
+}
+
+// Summary summarizes the calls that started in [from, to).
+func (r *Run) Summary(from, to time.Time) Summary { return Summarize(r.Calls(from, to)) }
