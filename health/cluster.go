@@ -1,0 +1,77 @@
+package health
+
+import "time"
+
+// clusterChoice is which cluster the client serves: that of most of its endpoints.
+type clusterChoice struct {
+	// id is 0 if the chosen endpoints may not or do not tell theirs.
+	id        uint64
+	decided   bool
+	pinned    bool
+	firstVote time.Time
+}
+
+func (ch *clusterChoice) voteCast(now time.Time) {
+	if ch.firstVote.IsZero() {
+		ch.firstVote = now
+	}
+}
+
+// belongs reports whether m may be taken for a member of the served cluster.
+func (c *machine) belongs(m *member) bool {
+	return c.cluster.decided && (m.ClusterID == 0 || m.ClusterID == c.cluster.id)
+}
+
+// chooseCluster follows a majority of all endpoints. An endpoint that is down keeps
+// its last vote, so a wiped member cannot win while the real ones restart. A mere
+// plurality counts only when there is no earlier choice to defend, and the other
+// endpoints have had their chance to answer.
+func (c *machine) chooseCluster(now time.Time) {
+	if c.cluster.pinned {
+		return
+	}
+	var best uint64
+	var bestVotes, incumbentVotes, awaited int
+	var tied bool
+	for _, m := range c.members {
+		if !m.voted {
+			if m.State != Unreachable {
+				awaited++
+			}
+			continue
+		}
+		if c.cluster.decided && m.ClusterID == c.cluster.id {
+			incumbentVotes++
+		}
+		switch votes := c.votesFor(m.ClusterID); {
+		case votes > bestVotes:
+			best, bestVotes, tied = m.ClusterID, votes, false
+		case votes == bestVotes && m.ClusterID != best:
+			tied = true
+		}
+	}
+	if bestVotes == 0 || tied || c.cluster.decided && (best == c.cluster.id || best == 0) {
+		return
+	}
+	majority := 2*bestVotes > len(c.members)
+	unopposed := incumbentVotes == 0 || c.cluster.id == 0
+	if majority || unopposed && (awaited == 0 || c.reached(now, c.cluster.firstVote.Add(clusterVoteWait))) {
+		if c.cluster.id != 0 {
+			c.term, c.leader, c.leaderUnsure = 0, 0, now
+		}
+		c.cluster.id, c.cluster.decided = best, true
+	}
+}
+
+// clusterVoteWait is how long a new client waits for endpoints that stay silent
+// before it trusts the minority that has answered.
+const clusterVoteWait = 200 * time.Millisecond
+
+func (c *machine) votesFor(id uint64) (votes int) {
+	for _, m := range c.members {
+		if m.voted && m.ClusterID == id {
+			votes++
+		}
+	}
+	return votes
+}

@@ -1,0 +1,165 @@
+package health
+
+import "time"
+
+// header is the part of a reply that says who answered.
+type header struct {
+	cluster, member, term uint64
+	revision              int64
+}
+
+// answer is how far a probe got.
+type answer uint8
+
+const (
+	// noAnswer: the probe timed out, or its connection broke.
+	noAnswer answer = iota
+	// refusal: the member responded, but could not do what was asked.
+	refusal
+	// newLeader: the member failed the read because it learned of a new leader.
+	newLeader
+	// success: the read proved quorum, or the member told its status.
+	success
+)
+
+// report is the result of one probe.
+type report struct {
+	answer answer
+	sent   time.Time
+	header header
+	// learner and leaderless are what the member says of itself.
+	learner, leaderless bool
+	// leader and version come from the status probe, if it was allowed.
+	leader  uint64
+	version string
+}
+
+func (c *machine) connected(now time.Time, m *member) {
+	m.connected, m.identified, m.proxy = true, false, false
+	m.read, m.status, m.ping = probeTrack{}, probeTrack{}, probeTrack{}
+	m.State, m.Reason = Connecting, "connected, no answer yet"
+	// A doubt that no member has settled yet still holds the writes.
+	if !c.unsettled(m) {
+		m.doubt = doubt{raised: now, routine: true}
+	}
+	m.doubt.owed, m.doubt.probed, m.doubt.rivaled = now, time.Time{}, time.Time{}
+}
+
+func (c *machine) disconnected(now time.Time, m *member, reason string) {
+	if m.connected {
+		m.Faults++
+		c.suspect(now, m, now, reason)
+		m.doubt.probeAt = now
+	}
+	m.connected = false
+	m.parole.promptSince = time.Time{}
+	m.State, m.Reason = Unreachable, reason
+}
+
+// suspect puts a healthy member in doubt, unless a request sent at or after owed
+// has proven it.
+func (c *machine) suspect(now time.Time, m *member, owed time.Time, reason string) {
+	if m.State != Healthy || m.proven.After(owed) {
+		return
+	}
+	m.State, m.Reason = Suspect, reason
+	m.doubt = doubt{raised: now, owed: owed, probeAt: now}
+}
+
+func (c *machine) overdue(now time.Time, m *member, sent time.Time) {
+	if m.State == Healthy {
+		c.suspect(now, m, sent, "a call is overdue")
+		m.doubt.probeAt = now.Add(c.currentSlack(now))
+	}
+}
+
+func (c *machine) currentSlack(now time.Time) time.Duration {
+	return c.slack >> min(now.Sub(c.slackGrown)/slackHalfLife, 62)
+}
+
+// heard takes in the header of a reply. Only a term that came with proof of quorum
+// counts: a member that is cut off can raise its own.
+func (c *machine) heard(now time.Time, m *member, h header, provesQuorum bool) {
+	if h.cluster != 0 {
+		m.ClusterID = h.cluster
+	}
+	if h.member != 0 && !m.proxy {
+		if m.identified && m.ID != 0 && m.ID != h.member {
+			m.proxy, m.ID = true, 0
+		} else if m.identified {
+			m.ID = h.member
+		}
+	}
+	if h.term != 0 {
+		m.Term, m.Revision = h.term, h.revision
+	}
+	if provesQuorum && h.term > c.term && c.belongs(m) {
+		c.term, c.leader, c.leaderUnsure = h.term, 0, now
+	}
+}
+
+func (c *machine) readDone(now time.Time, m *member, r report) {
+	m.read.finish(now, r.answer)
+	if r.answer != noAnswer {
+		m.answered = now
+	}
+	if r.answer != success {
+		m.Faults++
+		m.parole.promptSince = time.Time{}
+		m.learner = m.learner || r.learner
+		c.suspect(now, m, now, "a probe failed")
+		return
+	}
+	m.learner, m.leaderless = false, false
+	m.proven = latest(m.proven, r.sent)
+	c.heard(now, m, r.header, true)
+
+	took := now.Sub(r.sent)
+	switch {
+	case m.parole.serving && took > c.grace(m):
+		m.parole.promptSince = time.Time{}
+		if m.parole.late++; m.parole.late > 1 && m.State.ejected() {
+			m.State, m.Reason = Slow, "answers far later than the other members"
+		}
+	case m.parole.serving && m.parole.promptSince.IsZero():
+		m.parole.promptSince = r.sent
+	}
+}
+
+func (c *machine) statusDone(now time.Time, m *member, r report) {
+	m.status.finish(now, r.answer)
+	if r.answer == noAnswer {
+		return
+	}
+	m.answered = now
+	if r.answer != success {
+		return
+	}
+	if !m.identified {
+		m.ID = r.header.member
+		m.identified, m.voted = true, true
+		c.cluster.voteCast(now)
+	}
+	m.learner, m.leaderless = r.learner, r.leaderless
+	if r.version != "" {
+		m.Version = r.version
+	}
+	c.heard(now, m, r.header, false)
+
+	if m.State == Silent && now.Sub(r.sent) <= c.grace(m) && m.read.failing(now, c.grace(m)) {
+		m.State, m.Reason = Partitioned, partitionedReason
+	}
+	if r.leader != 0 {
+		m.status.leader, m.status.term = r.leader, r.header.term
+	}
+	if m.State == Healthy && !r.sent.Before(c.leaderUnsure) && r.version == "" {
+		c.leaderUnsure = time.Time{} // status is off limits, so asking again is no use
+	}
+}
+
+func (c *machine) pingDone(now time.Time, m *member, r report) {
+	m.ping.finish(now, r.answer)
+	if r.answer != noAnswer && m.State.ejected() && m.answered.Before(r.sent) && m.status.failing(now, pingAfter+c.grace(m)) {
+		m.State, m.Reason = Silent, "runs, but its storage answers nothing, as during a defragmentation"
+	}
+}

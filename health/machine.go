@@ -1,0 +1,209 @@
+package health
+
+import (
+	"slices"
+	"time"
+)
+
+const (
+	// overdueFloor is the least time that any call gets to answer.
+	overdueFloor = 25 * time.Millisecond
+	// graceFloor is the least time that a suspect gets after a rival has answered.
+	graceFloor = 200 * time.Millisecond
+	// stalledAfter and lostAfter grade a doubt that no member resolves.
+	stalledAfter = 250 * time.Millisecond
+	lostAfter    = 4 * time.Second
+	// A member that has answered nothing for pingAfter is pinged. If that too goes
+	// unanswered for pingTimeout, its connection is presumed dead.
+	pingAfter   = time.Second
+	pingTimeout = 2 * time.Second
+
+	// A member that is out returns after a run of prompt proofs that lasts
+	// firstProbation. One that fails again within relapseWindow needs a run of
+	// relapseProbation, doubled at each further relapse.
+	firstProbation   = 300 * time.Millisecond
+	relapseWindow    = 5 * time.Second
+	relapseProbation = 4 * time.Second
+	maxProbation     = 32 * time.Second
+
+	// Each false alarm doubles the wait between a doubt and its probes, so that a
+	// jittery cluster is not probed for every hiccup.
+	maxSlack      = 200 * time.Millisecond
+	slackHalfLife = 15 * time.Second
+)
+
+// machine holds the rules. Evidence and the time go in through its methods;
+// advance draws the conclusions.
+type machine struct {
+	members []*member
+
+	// idleInterval, if set, is how often members are probed with no other cause.
+	idleInterval time.Duration
+	// jitter spreads a wait, so that many clients do not probe in step.
+	jitter func(time.Duration) time.Duration
+
+	cluster clusterChoice
+	term    uint64
+	leader  uint64
+	// leaderUnsure is when the leader last became uncertain; zero if it is known.
+	leaderUnsure time.Time
+
+	started time.Time
+	quorum  Quorum
+	// unproven is when quorum last ceased to be proven.
+	unproven time.Time
+	writer   *member
+
+	slack      time.Duration
+	slackGrown time.Time
+
+	// wake is the earliest time at which advance has more to do.
+	wake time.Time
+}
+
+// member is the machine's record of one endpoint.
+type member struct {
+	Member
+
+	connected bool
+	// identified is whether the status probe was answered on this connection.
+	identified bool
+	// voted is whether it ever was, so that ClusterID counts even if it is 0.
+	voted bool
+	// proxy is set once one connection has answered for several members.
+	proxy      bool
+	learner    bool
+	leaderless bool
+	streams    int
+
+	// proven is when the latest request that proved quorum was sent.
+	proven time.Time
+	// answered is when the latest answer of any kind arrived.
+	answered time.Time
+	// wanted asks for proof by a request sent at or after this time.
+	wanted time.Time
+	// statusWanted asks the same of the status probe.
+	statusWanted time.Time
+
+	doubt  doubt
+	read   probeTrack
+	status probeTrack
+	ping   probeTrack
+	parole parole
+}
+
+// doubt is an open question about a member. Its zero value is no doubt.
+type doubt struct {
+	raised time.Time
+	// owed is the earliest send time of a request whose success would settle it.
+	owed time.Time
+	// probed is when the first probe went out, and rivaled when another member first proved quorum.
+	probed, rivaled time.Time
+	// probeAt holds the probes back after false alarms.
+	probeAt time.Time
+	// routine doubts, about a new connection, say nothing about the leader.
+	routine bool
+}
+
+// parole is a member's way back after an ejection.
+type parole struct {
+	// serving is true from an ejection until the return. It outlives a reconnection.
+	serving bool
+	length  time.Duration
+	// promptSince starts the current run of prompt proofs, and late counts tardy ones.
+	promptSince time.Time
+	late        int
+	returned    time.Time
+}
+
+func newMachine(now time.Time) *machine {
+	return &machine{started: now, unproven: now, jitter: func(d time.Duration) time.Duration { return d }}
+}
+
+func (c *machine) add(endpoint string) *member {
+	m := &member{Member: Member{Endpoint: endpoint}}
+	c.members = append(c.members, m)
+	return m
+}
+
+func (c *machine) remove(m *member) {
+	c.members = slices.DeleteFunc(c.members, func(other *member) bool { return other == m })
+}
+
+// advance applies the rules to the evidence so far. It returns what must be done
+// now, and leaves in c.wake when to call it again at the latest.
+func (c *machine) advance(now time.Time) []order {
+	c.wake = time.Time{}
+	c.chooseCluster(now)
+	for _, m := range c.members {
+		c.acquit(now, m)
+	}
+	for _, m := range c.members {
+		c.convict(now, m)
+	}
+	c.gradeQuorum(now)
+	c.chooseWriter()
+	return c.orders(now)
+}
+
+// reached reports whether t has come, and otherwise books a wake-up for it.
+func (c *machine) reached(now, t time.Time) bool {
+	if !now.Before(t) {
+		return true
+	}
+	if c.wake.IsZero() || t.Before(c.wake) {
+		c.wake = t
+	}
+	return false
+}
+
+func (c *machine) snapshot() Snapshot {
+	s := Snapshot{ClusterID: c.cluster.id, Leader: c.leader, Term: c.term, Quorum: c.quorum}
+	if c.writer != nil {
+		s.Writer = c.writer.Endpoint
+	}
+	var answering, leaderless int
+	for _, m := range c.members {
+		public := m.Member
+		public.Role = c.role(m)
+		public.Answering = c.answering(m)
+		if public.Answering {
+			answering++
+			if m.leaderless {
+				leaderless++
+			}
+		}
+		if m.State == Suspect && c.quorum == Lost {
+			public.Reason = "answers nothing"
+			if public.Answering {
+				public.Reason = "answers, but has no quorum"
+			}
+		}
+		s.Members = append(s.Members, public)
+	}
+	s.Leaderless = c.quorum == Lost && answering > 0 && answering == leaderless
+	return s
+}
+
+func (c *machine) role(m *member) Role {
+	switch {
+	case m.learner:
+		return RoleLearner
+	case m.ID == 0 || c.leader == 0 || m.State == Foreign:
+		return RoleUnknown
+	case m.ID == c.leader:
+		return RoleLeader
+	}
+	return RoleFollower
+}
+
+func (c *machine) answering(m *member) bool {
+	return m.connected && m.identified && c.belongs(m) && m.State != Silent && !m.answered.Before(m.doubt.raised)
+}
+
+func latest(a, b time.Time) time.Time {
+	if a.After(b) {
+		return a
+	}
+	return b
+}

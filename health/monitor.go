@@ -1,0 +1,217 @@
+package health
+
+import (
+	"context"
+	"math/rand/v2"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+)
+
+// Config configures a [Monitor]. The zero value is usable.
+type Config struct {
+	// OnChange receives each new snapshot, in order. It must not block or call the monitor.
+	OnChange func(Snapshot)
+	// IdleInterval, if set, is the longest that a member goes unprobed.
+	IdleInterval time.Duration
+	// ClusterID, if set, is the only cluster to serve.
+	ClusterID uint64
+}
+
+// Monitor gathers evidence about a set of endpoints, probes them when the rules ask
+// for it, and publishes the verdicts. It runs no goroutine between probes.
+type Monitor struct {
+	onChange func(Snapshot)
+	epoch    time.Time
+	ctx      context.Context
+	cancel   context.CancelFunc
+	work     sync.WaitGroup
+	prober   prober
+
+	current atomic.Pointer[Snapshot]
+	// attentive is set while a proof could change a verdict, and so must not wait
+	// for the next probe or timer to be noticed.
+	attentive atomic.Bool
+
+	// mu guards the fields below, and orders the calls of onChange.
+	mu        sync.Mutex
+	machine   *machine
+	endpoints map[*member]*Endpoint
+	started   bool
+	timer     *time.Timer
+}
+
+// NewMonitor returns a monitor with no endpoints. It sends no probe before [Monitor.Start].
+func NewMonitor(cfg Config) *Monitor {
+	m := &Monitor{onChange: cfg.OnChange, epoch: time.Now(), endpoints: map[*member]*Endpoint{}}
+	m.ctx, m.cancel = context.WithCancel(context.Background())
+	m.machine = newMachine(m.epoch)
+	m.machine.idleInterval = cfg.IdleInterval
+	m.machine.cluster = clusterChoice{id: cfg.ClusterID, decided: cfg.ClusterID != 0, pinned: cfg.ClusterID != 0}
+	m.machine.jitter = func(d time.Duration) time.Duration { return d*3/4 + rand.N(d/2) }
+	m.current.Store(&Snapshot{})
+	m.timer = time.AfterFunc(time.Hour, func() { m.update(func(time.Time) {}) })
+	m.timer.Stop()
+	return m
+}
+
+// Add starts to track an endpoint. The monitor calls redial, on a goroutine of its
+// own, when the endpoint's connection should be replaced.
+func (m *Monitor) Add(address string, redial func()) *Endpoint {
+	e := &Endpoint{monitor: m, redial: redial}
+	e.proven.Store(neverProven)
+	m.update(func(time.Time) {
+		e.member = m.machine.add(address)
+		m.endpoints[e.member] = e
+	})
+	return e
+}
+
+// Start begins probing.
+func (m *Monitor) Start() {
+	m.update(func(now time.Time) {
+		if !m.started {
+			m.started, m.machine.unproven = true, now
+		}
+	})
+}
+
+// SetToken gives probes the client's auth token. They prove quorum without one, but
+// cannot learn who leads.
+func (m *Monitor) SetToken(token string) {
+	m.prober.token.Store(&token)
+	m.update(func(now time.Time) {
+		for _, member := range m.machine.members {
+			if member.Version == "" || m.machine.leader == 0 {
+				member.statusWanted = now
+			}
+		}
+	})
+}
+
+// Snapshot returns the present state, with fresh latencies and revisions.
+func (m *Monitor) Snapshot() Snapshot {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	m.collect()
+	return m.machine.snapshot()
+}
+
+// Close ends all probes and waits for them.
+func (m *Monitor) Close() {
+	m.mu.Lock()
+	m.cancel()
+	m.timer.Stop()
+	m.mu.Unlock()
+	m.work.Wait()
+}
+
+// update feeds the machine one piece of evidence and acts on the result.
+func (m *Monitor) update(feed func(now time.Time)) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	now := time.Now()
+	m.collect()
+	feed(now)
+	if m.ctx.Err() != nil {
+		return
+	}
+	if m.started {
+		for _, o := range m.machine.advance(now) {
+			m.carryOut(now, o)
+		}
+		if m.timer.Stop(); !m.machine.wake.IsZero() {
+			m.timer.Reset(m.machine.wake.Sub(now))
+		}
+	}
+	m.publish()
+}
+
+// collect brings in what calls have recorded without the lock.
+func (m *Monitor) collect() {
+	for member, e := range m.endpoints {
+		if proven := e.proven.Load(); proven != neverProven {
+			member.proven = latest(member.proven, m.epoch.Add(time.Duration(proven)))
+			member.answered = latest(member.answered, member.proven)
+		}
+		member.Latency = e.Latency()
+		member.Revision = max(member.Revision, e.revision.Swap(0))
+	}
+}
+
+func (m *Monitor) carryOut(now time.Time, o order) {
+	e := m.endpoints[o.member]
+	if o.action == redial {
+		e.dropLink()
+		m.work.Go(e.redial)
+		return
+	}
+	link := e.link
+	m.work.Go(func() {
+		r := m.prober.send(link.ctx, link.conn, o.action)
+		r.sent = now
+		m.update(func(now time.Time) {
+			if e.link == link {
+				m.conclude(now, e, o.action, r)
+			}
+		})
+	})
+}
+
+func (m *Monitor) conclude(now time.Time, e *Endpoint, a action, r report) {
+	took := now.Sub(r.sent)
+	if a == probePing {
+		m.machine.pingDone(now, e.member, r)
+		return
+	}
+	if a == probeStatus {
+		// The first estimate comes from here: a read may have waited for an election.
+		if r.answer == success && e.Latency() == 0 && !e.member.State.Out() {
+			e.latency[SmallRead].observe(took, time.Second)
+		}
+		m.machine.statusDone(now, e.member, r)
+		return
+	}
+	if r.answer == success {
+		storeMax(&e.proven, int64(r.sent.Sub(m.epoch)))
+		if e.Latency() != 0 && !e.member.State.Out() {
+			e.latency[SmallRead].observe(took, e.Patience(SmallRead))
+		}
+	}
+	m.machine.readDone(now, e.member, r)
+}
+
+func (m *Monitor) publish() {
+	attentive := m.machine.quorum != Proven
+	for member, e := range m.endpoints {
+		e.memberID.Store(member.ID)
+		e.clusterID.Store(member.ClusterID)
+		e.proxy.Store(member.proxy)
+		attentive = attentive || member.State == Suspect
+		if e.verified != nil && (member.State != Healthy || !member.proven.Before(member.wanted)) {
+			close(e.verified)
+			e.verified = nil
+		}
+	}
+	m.attentive.Store(attentive && m.started)
+
+	next := m.machine.snapshot()
+	if sameVerdicts(*m.current.Load(), next) {
+		return
+	}
+	m.current.Store(&next)
+	if m.onChange != nil {
+		m.onChange(next)
+	}
+}
+
+// sameVerdicts ignores the figures that move with every call.
+func sameVerdicts(a, b Snapshot) bool {
+	return a.ClusterID == b.ClusterID && a.Leader == b.Leader && a.Term == b.Term &&
+		a.Quorum == b.Quorum && a.Leaderless == b.Leaderless && a.Writer == b.Writer &&
+		slices.EqualFunc(a.Members, b.Members, func(x, y Member) bool {
+			x.Latency, x.Revision = y.Latency, y.Revision
+			return x == y
+		})
+}

@@ -1,0 +1,116 @@
+package health
+
+import (
+	"context"
+	"errors"
+	"sync/atomic"
+	"time"
+
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	"go.etcd.io/etcd/api/v3/version"
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
+	healthpb "google.golang.org/grpc/health/grpc_health_v1"
+	"google.golang.org/grpc/metadata"
+	"google.golang.org/grpc/status"
+)
+
+// ProbeKey is the key that probes read. It need not exist, and the client needs no
+// permission on it.
+const ProbeKey = "outrigger-probe"
+
+// probeTimeout outlasts etcd's own 7 s. A read parked on a member returns the moment
+// that a leader is elected, so there is no need to poll.
+const probeTimeout = 8 * time.Second
+
+// prober sends probes and reads their answers.
+type prober struct {
+	token atomic.Pointer[string]
+}
+
+func (p *prober) send(ctx context.Context, conn grpc.ClientConnInterface, a action) report {
+	ctx, cancel := context.WithTimeout(ctx, probeTimeout)
+	defer cancel()
+	md := metadata.Pairs(rpctypes.MetadataClientAPIVersionKey, version.APIVersion)
+	token := p.token.Load()
+	if token != nil && *token != "" {
+		md.Set(rpctypes.TokenFieldNameGRPC, *token)
+	}
+	ask := askRead
+	switch a {
+	case probeStatus:
+		ask = askStatus
+	case probePing:
+		ask = askPing
+	}
+	r, err := ask(metadata.NewOutgoingContext(ctx, md), conn)
+	if errors.Is(rpctypes.Error(err), rpctypes.ErrInvalidAuthToken) {
+		p.token.CompareAndSwap(token, nil) // the server logs a warning for each use
+	}
+	if ctx.Err() != nil && r.answer != success {
+		r.answer = noAnswer
+	}
+	return r
+}
+
+// askRead needs no privilege: etcd confirms quorum before it checks permissions, so
+// a denial is proof too.
+func askRead(ctx context.Context, conn grpc.ClientConnInterface) (report, error) {
+	resp, err := pb.NewKVClient(conn).Range(ctx, &pb.RangeRequest{Key: []byte(ProbeKey), CountOnly: true})
+	switch known := rpctypes.Error(err); {
+	case err == nil || denied(err):
+		return report{answer: success, header: headerOf(resp.GetHeader())}, err
+	case errors.Is(known, rpctypes.ErrLeaderChanged):
+		return report{answer: newLeader}, err
+	default:
+		return report{answer: refusal, learner: refusedAsLearner(err)}, err
+	}
+}
+
+func askStatus(ctx context.Context, conn grpc.ClientConnInterface) (report, error) {
+	resp, err := pb.NewMaintenanceClient(conn).Status(ctx, &pb.StatusRequest{})
+	switch {
+	case err == nil:
+		h := headerOf(resp.GetHeader())
+		h.term = resp.GetRaftTerm()
+		return report{
+			answer: success, header: h, version: resp.GetVersion(),
+			leader: resp.GetLeader(), leaderless: resp.GetLeader() == 0, learner: resp.GetIsLearner(),
+		}, nil
+	case denied(err) || status.Code(err) == codes.Unimplemented:
+		return askUnprivileged(ctx, conn), err
+	}
+	return report{answer: refusal}, err
+}
+
+// askPing counts any response, an error included, as a sign of life.
+func askPing(ctx context.Context, conn grpc.ClientConnInterface) (report, error) {
+	_, err := healthpb.NewHealthClient(conn).Check(ctx, &healthpb.HealthCheckRequest{})
+	return report{answer: refusal}, err
+}
+
+// askUnprivileged learns what it can where Status is for root alone: everything but
+// the leader's identity and the version.
+func askUnprivileged(ctx context.Context, conn grpc.ClientConnInterface) report {
+	members, _ := pb.NewClusterClient(conn).MemberList(ctx, &pb.MemberListRequest{})
+	ctx = metadata.AppendToOutgoingContext(ctx, rpctypes.MetadataRequireLeaderKey, rpctypes.MetadataHasLeader)
+	_, err := askPing(ctx, conn)
+	return report{
+		answer:     success,
+		header:     headerOf(members.GetHeader()),
+		learner:    refusedAsLearner(err),
+		leaderless: errors.Is(rpctypes.Error(err), rpctypes.ErrNoLeader),
+	}
+}
+
+func refusedAsLearner(err error) bool {
+	return err != nil && rpctypes.ErrorDesc(err) == rpctypes.ErrorDesc(rpctypes.ErrGRPCNotSupportedForLearner)
+}
+
+func denied(err error) bool {
+	code, known := status.Code(err), rpctypes.Error(err)
+	return code == codes.PermissionDenied || code == codes.Unauthenticated ||
+		errors.Is(known, rpctypes.ErrUserEmpty) || errors.Is(known, rpctypes.ErrAuthOldRevision) ||
+		err != nil && rpctypes.ErrorDesc(err) == "auth: revision in header is old" // before 3.4.19 and 3.5.2
+}
