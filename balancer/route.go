@@ -1,0 +1,131 @@
+package balancer
+
+import (
+	"context"
+	"slices"
+	"time"
+
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
+	"github.com/outrigger/outrigger/health"
+)
+
+// Need is what a call requires of the member that serves it.
+type Need uint8
+
+const (
+	// Read needs a member that reaches a quorum.
+	Read Need = iota
+	// LocalRead prefers such a member, but any that answers will do.
+	LocalRead
+	// Write needs quorum to be proven. It waits in the client while the leader is in doubt.
+	Write
+	// Leader is a Write that only the leader takes.
+	Leader
+	// Stream is a Read that stays open.
+	Stream
+	// Named is about one member, which the caller chose by dialing it alone. Health plays no part.
+	Named
+	needs
+)
+
+// staleProof is how old a member's proof may be when it takes a write. After a
+// longer lull the write waits for one probe, lest it go to a leader long gone.
+const staleProof = 5 * time.Second
+
+// Route describes a call to [Pool.Choose] and [Pool.Await].
+type Route struct {
+	Need Need
+	// Avoid lists connections to pass over if there are others.
+	Avoid []*Conn
+	// FailFast ends the wait once every endpoint is unreachable.
+	FailFast bool
+}
+
+// Choose returns the connection for a call, or nil if the call has to wait.
+// With no connection to avoid, it takes no lock and allocates nothing.
+func (p *Pool) Choose(r Route) *Conn {
+	c := p.choose(p.View(), r)
+	if c != nil && r.Need == Write && !c.ProvenSince(time.Now().Add(-staleProof)) {
+		return nil
+	}
+	return c
+}
+
+func (p *Pool) choose(v *View, r Route) *Conn {
+	if r.Need != Named {
+		p.Start()
+	}
+	candidates := v.candidates(r.Need)
+	if len(r.Avoid) > 0 && r.Need != Leader {
+		if others := without(candidates, r.Avoid); len(others) > 0 {
+			candidates = others
+		}
+	}
+	if len(candidates) == 0 {
+		return nil
+	}
+	turn := p.turns[r.Need].Add(1)
+	if r.Need == Write || r.Need == Leader {
+		return candidates[writerOr(turn, candidates)].conn
+	}
+	return candidates[rotate(turn, candidates)].conn
+}
+
+// Alternative is like [Pool.Choose], but returns nil rather than a connection to avoid.
+func (p *Pool) Alternative(r Route) *Conn {
+	if c := p.Choose(r); c != nil && !slices.Contains(r.Avoid, c) {
+		return c
+	}
+	return nil
+}
+
+func without(candidates []Candidate, avoid []*Conn) []Candidate {
+	return slices.DeleteFunc(slices.Clone(candidates), func(c Candidate) bool { return slices.Contains(avoid, c.conn) })
+}
+
+// Await waits until a member is fit for the call. Its errors are gRPC statuses, and
+// prove that the call was not sent.
+func (p *Pool) Await(ctx context.Context, r Route) (*Conn, error) {
+	// A member that takes longer than staleProof to answer must not stay stale for ever.
+	fresh := time.Now().Add(-staleProof)
+	for {
+		v := p.View()
+		var verified <-chan struct{}
+		if c := p.choose(v, r); c == nil {
+			if err := p.hopeless(ctx, v, r); err != nil {
+				return nil, err
+			}
+		} else if r.Need != Write || c.ProvenSince(fresh) {
+			return c, nil
+		} else {
+			verified = c.Verify(fresh)
+		}
+		select {
+		case <-v.changed:
+		case <-verified:
+		case <-p.ctx.Done():
+			return nil, grpc.ErrClientConnClosing //nolint:staticcheck // the value that gRPC itself returns
+		case <-ctx.Done():
+			return nil, status.Errorf(status.FromContextError(ctx.Err()).Code(), "%v while waiting for a usable etcd member: %v", ctx.Err(), p.View())
+		}
+	}
+}
+
+// hopeless returns the error for a call that should not wait.
+func (p *Pool) hopeless(ctx context.Context, v *View, r Route) error {
+	switch unusable := p.unusable.Load(); {
+	case unusable != nil:
+		return status.Errorf(codes.InvalidArgument, "outrigger: %v", *unusable)
+	case v.Leaderless && RequiresLeader(ctx):
+		return rpctypes.ErrGRPCNoLeader
+	case v.all(health.Learner):
+		return rpctypes.ErrGRPCNotSupportedForLearner
+	case r.FailFast && v.all(health.Unreachable):
+		return status.Errorf(codes.Unavailable, "outrigger: no usable etcd member: %v", v)
+	}
+	return nil
+}

@@ -1,0 +1,102 @@
+package balancer
+
+import (
+	"slices"
+
+	"google.golang.org/grpc/connectivity"
+
+	"github.com/outrigger/outrigger/health"
+)
+
+// View is a snapshot made ready for routing. It never changes once published.
+type View struct {
+	health.Snapshot
+
+	changed chan struct{}
+	// healthy has one entry per member; suspect, answering and connected are
+	// what is left for calls that can do with less.
+	healthy, suspect, answering, connected []Candidate
+}
+
+func newView(s health.Snapshot, conns map[string]*Conn) *View {
+	v := &View{Snapshot: s, changed: make(chan struct{})}
+	for _, m := range s.Members {
+		conn := conns[m.Endpoint]
+		if conn == nil || conn.ready.Load() == nil {
+			continue
+		}
+		c := Candidate{Endpoint: m.Endpoint, ID: m.ID, Writer: m.Endpoint == s.Writer, conn: conn}
+		switch {
+		case m.State == health.Healthy:
+			v.addHealthy(c)
+		case m.State == health.Suspect:
+			v.suspect = append(v.suspect, c)
+		}
+		if m.Answering {
+			v.answering = append(v.answering, c)
+		}
+		if m.State != health.Foreign {
+			v.connected = append(v.connected, c)
+		}
+	}
+	return v
+}
+
+// addHealthy keeps a member with two URLs from taking a double share.
+func (v *View) addHealthy(c Candidate) {
+	i := slices.IndexFunc(v.healthy, func(other Candidate) bool { return c.ID != 0 && other.ID == c.ID })
+	switch {
+	case i < 0:
+		v.healthy = append(v.healthy, c)
+	case c.Writer:
+		v.healthy[i] = c
+	}
+}
+
+// Changed is closed when a newer view replaces this one.
+func (v *View) Changed() <-chan struct{} { return v.changed }
+
+// Member returns the verdict on a connection. One that has left the pool still
+// finishes its calls, and has no verdict.
+func (v *View) Member(c *Conn) (health.Member, bool) {
+	for _, m := range v.Members {
+		if m.Endpoint == c.name {
+			return m, true
+		}
+	}
+	return health.Member{}, false
+}
+
+// candidates returns the members that can serve a call with the given need.
+func (v *View) candidates(need Need) []Candidate {
+	switch {
+	case need == Write || need == Leader:
+		if v.Quorum != health.Proven {
+			return nil
+		}
+		return v.healthy
+	case len(v.healthy) > 0:
+		return v.healthy
+	case need == Named:
+		return v.connected
+	case need == LocalRead && len(v.answering) > 0:
+		return v.answering
+	case need == LocalRead || v.Quorum == health.InDoubt:
+		return v.suspect
+	}
+	return nil
+}
+
+func (v *View) all(state health.State) bool {
+	return len(v.Members) > 0 && !slices.ContainsFunc(v.Members, func(m health.Member) bool { return m.State != state })
+}
+
+func (v *View) connectivity() connectivity.State {
+	switch {
+	case len(v.connected) > 0:
+		return connectivity.Ready
+	case slices.ContainsFunc(v.Members, func(m health.Member) bool { return !m.State.Out() }):
+		return connectivity.Connecting
+	}
+	return connectivity.TransientFailure
+}
