@@ -1,0 +1,141 @@
+package retry
+
+import (
+	"context"
+	"sync"
+	"time"
+
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
+	"github.com/outrigger/outrigger/balancer"
+	"github.com/outrigger/outrigger/health"
+)
+
+// result is how an attempt ended.
+type result struct {
+	err  error
+	rule Rule
+	// unsent attempts never left the client; abandoned ones were given up in flight.
+	unsent, abandoned bool
+
+	conn  *balancer.Conn
+	sent  time.Time
+	token string
+	// term, faults and silences are as they stood when it was sent.
+	term, faults, silences uint64
+}
+
+// attempt is one try on one member. It runs on the caller's goroutine. Only if it
+// is overdue does a second one start, to supervise it.
+type attempt struct {
+	balancer.Directed
+	result
+
+	call   *call
+	reply  any
+	cancel context.CancelFunc
+	// beside lists the connections of the attempts that this one hedges.
+	beside []*balancer.Conn
+
+	// supervised orders the supervisor's writes to the fields below before their reads.
+	supervised sync.WaitGroup
+	// overtaken is the hedge that answered first.
+	overtaken *hedge
+	// givenUp is why the supervisor stopped waiting.
+	givenUp string
+}
+
+func (c *call) try(ctx context.Context, conn *balancer.Conn, reply any, opts []grpc.CallOption, beside []*balancer.Conn) result {
+	v := c.pool.View()
+	m, _ := v.Member(conn)
+	a := &attempt{call: c, reply: reply, beside: beside}
+	a.result = result{conn: conn, sent: time.Now(), term: v.Term, faults: m.Faults, silences: m.Silences}
+	if c.method != pb.Auth_Authenticate_FullMethodName {
+		a.token = c.Token()
+	}
+	// With require-leader, a member that has none refuses a write instead of sitting on it.
+	a.Context, a.cancel = context.WithCancel(Outgoing(ctx, a.token, c.plan.need == balancer.Write))
+	a.Conn = conn
+
+	var overdue *time.Timer
+	if c.plan.need != balancer.Named {
+		a.supervised.Add(1)
+		overdue = time.AfterFunc(a.patience(), a.supervise)
+	}
+	err := c.invoker(&a.Directed, c.method, c.req, reply, c.cc, opts...)
+	if err == nil {
+		err = a.accept()
+	}
+	if overdue != nil && overdue.Stop() {
+		a.supervised.Done()
+	}
+	a.cancel()
+	a.supervised.Wait()
+
+	c.recording.add(Attempt{Endpoint: conn.Name(), Hedge: len(beside) > 0, Err: err})
+	switch {
+	case err == nil:
+	case a.overtaken != nil:
+		return a.overtaken.handOver(reply, opts)
+	default:
+		a.fail(ctx, err)
+	}
+	return a.result
+}
+
+func (a *attempt) patience() time.Duration {
+	patience := a.conn.Patience(a.call.plan.class)
+	if a.call.plan.class == health.Bulk {
+		return min(patience, checkInterval)
+	}
+	return patience
+}
+
+// accept hands the reply's evidence to the monitor.
+func (a *attempt) accept() error {
+	var header *pb.ResponseHeader
+	if r, ok := a.reply.(interface{ GetHeader() *pb.ResponseHeader }); ok {
+		header = r.GetHeader()
+	}
+	plan := a.call.plan
+	if a.conn.Replied(plan.class, a.sent, header, plan.provesQuorum) || plan.need == balancer.Named {
+		return nil
+	}
+	return status.Errorf(codes.Unavailable, "outrigger: %s answered for another cluster, %x", a.conn.Name(), header.GetClusterId())
+}
+
+// fail judges the attempt's error.
+func (a *attempt) fail(ctx context.Context, err error) {
+	a.err, a.rule = err, RuleFor(err)
+	switch {
+	case !a.Sent():
+		a.unsent, a.rule.Outcome = true, NotApplied
+		return
+	case a.givenUp != "" && status.Code(err) == codes.Canceled && ctx.Err() == nil:
+		a.err, a.abandoned = status.Errorf(codes.Unavailable, "outrigger: no reply from %s: %s", a.conn.Name(), a.givenUp), true
+		return
+	case a.call.plan.kind == Composite && !a.provesCompositeUnstarted():
+		a.rule.Outcome = Unknown
+	}
+	if deadline, bounded := ctx.Deadline(); ctx.Err() != nil || bounded && time.Until(deadline) < time.Millisecond {
+		// A deadline shorter than the member's patience would otherwise hide its silence for good.
+		if since := a.sent; a.call.plan.need != balancer.Named && len(a.beside) == 0 && !a.conn.ProvenSince(since.Add(-checkInterval)) {
+			a.conn.Verify(since)
+		}
+	} else if a.rule.Action == FailOver {
+		a.conn.Failed("a call failed: " + status.Convert(err).Message())
+	}
+}
+
+// provesCompositeUnstarted is true of the few errors that no step of a composite call
+// can have preceded. Errors of the lock and election handlers come with the code Unknown.
+func (a *attempt) provesCompositeUnstarted() bool {
+	if a.call.method == pb.Cluster_MemberPromote_FullMethodName {
+		return !is(a.err, rpctypes.ErrGRPCNoLeader)
+	}
+	return a.rule.onArrival || is(a.err, rpctypes.ErrGRPCNoLeader) && status.Code(a.err) == codes.Unavailable
+}

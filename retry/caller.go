@@ -1,0 +1,119 @@
+// Package retry makes unary etcd calls ride through member failures without ever
+// applying a write twice.
+//
+// Reads are retried, and hedged on another member when theirs falls silent. A write
+// is sent again only on proof that it did not run; when there is none, the caller is
+// told so, and [OutcomeOf] reads that from the error. [Methods] and [Rules] are the
+// tables that decide.
+package retry
+
+import (
+	"cmp"
+	"context"
+	"time"
+
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	"go.etcd.io/etcd/api/v3/version"
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/metadata"
+
+	"github.com/outrigger/outrigger/balancer"
+)
+
+// Config configures a [Caller]. Zero fields take their defaults.
+type Config struct {
+	// MaxAttempts bounds the attempts of one call, hedges aside. The default is 100.
+	MaxAttempts uint
+	// Backoff is the first wait between attempts. The default is 25 ms.
+	Backoff time.Duration
+	// Jitter is the fraction by which each wait varies either way. The default is 0.5.
+	Jitter float64
+	// GiveUpAfter is how long a call with no deadline waits for a usable member. The
+	// default is 30 s; a negative value waits for ever.
+	GiveUpAfter time.Duration
+	// Credentials, if set, supplies the auth token.
+	Credentials Credentials
+}
+
+// Credentials is the source of a client's auth token.
+type Credentials interface {
+	// Token returns the present token, or "" if there is none.
+	Token() string
+	// Refresh replaces a token that etcd has refused, unless that has been done already.
+	Refresh(ctx context.Context, refused string) error
+}
+
+// Caller runs the calls of one gRPC connection.
+type Caller struct {
+	cc     *grpc.ClientConn
+	pool   *balancer.Pool
+	cfg    Config
+	budget budget
+}
+
+// NewCaller returns a caller for cc, whose balancer is pool.
+func NewCaller(cc *grpc.ClientConn, pool *balancer.Pool, cfg Config) *Caller {
+	cfg.MaxAttempts = cmp.Or(cfg.MaxAttempts, 100)
+	cfg.Backoff = cmp.Or(max(cfg.Backoff, 0), 25*time.Millisecond)
+	cfg.Jitter = cmp.Or(min(max(cfg.Jitter, 0), 1), 0.5)
+	cfg.GiveUpAfter = cmp.Or(cfg.GiveUpAfter, 30*time.Second)
+	return &Caller{cc: cc, pool: pool, cfg: cfg}
+}
+
+// Pool returns the connection's balancer.
+func (c *Caller) Pool() *balancer.Pool { return c.pool }
+
+// Invoke runs one unary call, using invoker for each attempt.
+func (c *Caller) Invoke(ctx context.Context, method string, req, reply any, invoker grpc.UnaryInvoker, opts ...grpc.CallOption) error {
+	c.budget.earn()
+	call := &call{
+		Caller: c, ctx: ctx, method: method, req: req, invoker: invoker, opts: opts,
+		plan: planFor(method, req), recording: recordingFor(ctx),
+	}
+	return call.conclude(call.run(reply))
+}
+
+// Token returns the auth token to send now, or "".
+func (c *Caller) Token() string {
+	if c.cfg.Credentials == nil {
+		return ""
+	}
+	return c.cfg.Credentials.Token()
+}
+
+// LogIn deals with an error whose action is [LogIn], after the given number of
+// such errors in a row. It returns nil if the request is worth sending again.
+func (c *Caller) LogIn(ctx context.Context, refused string, cause error, refusals int) error {
+	// A new token can outrun a member that lags, or lose to a further auth change.
+	const maxRefusals = 6
+	md, _ := metadata.FromOutgoingContext(ctx)
+	ownToken := len(md[rpctypes.TokenFieldNameGRPC])+len(md[rpctypes.TokenFieldNameSwagger]) > 0
+	if ownToken || refusals > maxRefusals {
+		return cause
+	}
+	if c.cfg.Credentials == nil {
+		// A client certificate is checked afresh with each request.
+		if is(cause, rpctypes.ErrGRPCAuthOldRevision) {
+			return c.Backoff(ctx, refusals)
+		}
+		return cause
+	}
+	if refusals > 1 {
+		if err := c.Backoff(ctx, refusals-1); err != nil {
+			return err
+		}
+	}
+	return c.cfg.Credentials.Refresh(ctx, refused)
+}
+
+// Outgoing adds the headers that etcd expects of a client.
+func Outgoing(ctx context.Context, token string, requireLeader bool) context.Context {
+	pairs := append(make([]string, 0, 6), rpctypes.MetadataClientAPIVersionKey, version.APIVersion)
+	if token != "" {
+		pairs = append(pairs, rpctypes.TokenFieldNameGRPC, token)
+	}
+	if requireLeader {
+		pairs = append(pairs, rpctypes.MetadataRequireLeaderKey, rpctypes.MetadataHasLeader)
+	}
+	return metadata.AppendToOutgoingContext(ctx, pairs...)
+}

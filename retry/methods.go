@@ -1,0 +1,222 @@
+package retry
+
+import (
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+
+	"github.com/outrigger/outrigger/balancer"
+	"github.com/outrigger/outrigger/health"
+)
+
+// Kind says how a method may be repeated.
+type Kind uint8
+
+const (
+	// Write is sent again only on proof that it did not run.
+	Write Kind = iota
+	// Read changes nothing. It is retried, and hedged on another member.
+	Read
+	// Repeatable goes through Raft like a write, but a second run does no harm.
+	Repeatable
+	// MemberRead is retried, on the member that the caller named.
+	MemberRead
+	// MemberWrite goes to the member that the caller named, at most once.
+	MemberWrite
+	// Composite runs several steps on the server, so most errors do not prove that none ran.
+	Composite
+	// Resumed is a stream that moves to another member without a break.
+	Resumed
+	// Restarted is a stream that fails over until its first message arrives.
+	Restarted
+)
+
+func (k Kind) String() string {
+	return [...]string{"write", "read", "repeatable", "member read", "member write", "composite", "resumed stream", "restarted stream"}[k]
+}
+
+// Method is the rule for one RPC.
+type Method struct {
+	// Name is the full gRPC method name.
+	Name string
+	Kind Kind
+	// Note gives the reason, or the requests that are of another kind.
+	Note string
+}
+
+// Methods returns the rule for every RPC that etcd serves. Any other is a [Write].
+func Methods() []Method {
+	const lock, election = "/v3lockpb.Lock/", "/v3electionpb.Election/"
+	const undoes = "A repeat fails, or undoes another administrator's change."
+	return []Method{
+		{pb.KV_Range_FullMethodName, Read, "A serializable one needs no quorum."},
+		{pb.KV_RangeStream_FullMethodName, Restarted, "The revision comes only in the last message."},
+		{pb.KV_Put_FullMethodName, Write, "A repeat makes a new revision, and can undo another client's write."},
+		{pb.KV_DeleteRange_FullMethodName, Write, "A repeat can delete what was written in between."},
+		{pb.KV_Txn_FullMethodName, Write, "A Txn that only reads is a read."},
+		{pb.KV_Compact_FullMethodName, Write, "A repeat fails as already compacted."},
+		{pb.Watch_Watch_FullMethodName, Resumed, "Each watch resumes from its own cursor."},
+		{pb.Lease_LeaseGrant_FullMethodName, Write, "A repeat makes a second lease, or fails as existing."},
+		{pb.Lease_LeaseRevoke_FullMethodName, Write, "A repeat fails as not found."},
+		{pb.Lease_LeaseKeepAlive_FullMethodName, Resumed, "Unanswered renewals are sent again."},
+		{pb.Lease_LeaseTimeToLive_FullMethodName, Read, ""},
+		{pb.Lease_LeaseLeases_FullMethodName, Read, "Needs no quorum."},
+		{pb.Cluster_MemberList_FullMethodName, Read, "A serializable one needs no quorum."},
+		{pb.Cluster_MemberAdd_FullMethodName, Write, undoes},
+		{pb.Cluster_MemberRemove_FullMethodName, Write, undoes},
+		{pb.Cluster_MemberUpdate_FullMethodName, Write, undoes},
+		{pb.Cluster_MemberPromote_FullMethodName, Composite, "The server forwards and retries it."},
+		{pb.Maintenance_Alarm_FullMethodName, Write, "GET is repeatable."},
+		{pb.Maintenance_Status_FullMethodName, MemberRead, ""},
+		{pb.Maintenance_Hash_FullMethodName, MemberRead, ""},
+		{pb.Maintenance_HashKV_FullMethodName, MemberRead, ""},
+		{pb.Maintenance_Defragment_FullMethodName, MemberWrite, "Costly, and it ignores cancellation."},
+		{pb.Maintenance_Snapshot_FullMethodName, Restarted, "Two snapshots cannot be spliced."},
+		{pb.Maintenance_MoveLeader_FullMethodName, Write, "Only the leader takes it."},
+		{pb.Maintenance_Downgrade_FullMethodName, Write, "VALIDATE is repeatable."},
+		{pb.Auth_Authenticate_FullMethodName, Repeatable, ""},
+		{pb.Auth_AuthStatus_FullMethodName, Repeatable, ""},
+		{pb.Auth_UserGet_FullMethodName, Repeatable, ""},
+		{pb.Auth_UserList_FullMethodName, Repeatable, ""},
+		{pb.Auth_RoleGet_FullMethodName, Repeatable, ""},
+		{pb.Auth_RoleList_FullMethodName, Repeatable, ""},
+		{pb.Auth_AuthEnable_FullMethodName, Write, undoes},
+		{pb.Auth_AuthDisable_FullMethodName, Write, undoes},
+		{pb.Auth_UserAdd_FullMethodName, Write, undoes},
+		{pb.Auth_UserDelete_FullMethodName, Write, undoes},
+		{pb.Auth_UserChangePassword_FullMethodName, Write, undoes},
+		{pb.Auth_UserGrantRole_FullMethodName, Write, undoes},
+		{pb.Auth_UserRevokeRole_FullMethodName, Write, undoes},
+		{pb.Auth_RoleAdd_FullMethodName, Write, undoes},
+		{pb.Auth_RoleDelete_FullMethodName, Write, undoes},
+		{pb.Auth_RoleGrantPermission_FullMethodName, Write, undoes},
+		{pb.Auth_RoleRevokePermission_FullMethodName, Write, undoes},
+		{lock + "Lock", Composite, "Never overlap attempts: a cancelled waiter deletes the key they share."},
+		{lock + "Unlock", Composite, "A late one can release a later hold."},
+		{election + "Campaign", Composite, "Never overlap attempts: a cancelled waiter deletes the key they share."},
+		{election + "Proclaim", Composite, "A repeat can overwrite a newer value."},
+		{election + "Resign", Repeatable, "Guarded by the key's create revision."},
+		{election + "Leader", Read, ""},
+		{election + "Observe", Restarted, ""},
+		{"/grpc.health.v1.Health/Check", MemberRead, ""},
+		{"/grpc.health.v1.Health/Watch", Restarted, ""},
+	}
+}
+
+var kindByMethod = func() map[string]Kind {
+	kinds := map[string]Kind{}
+	for _, m := range Methods() {
+		kinds[m.Name] = m.Kind
+	}
+	return kinds
+}()
+
+// bulkBytes is the request size from which a write's duration depends on its size.
+const bulkBytes = 64 << 10
+
+// plan is a method's rule, applied to one request.
+type plan struct {
+	kind  Kind
+	need  balancer.Need
+	class health.Class
+	// provesQuorum is whether success shows that the member reached a quorum.
+	provesQuorum bool
+}
+
+func (p plan) repeatable() bool {
+	return p.kind == Read || p.kind == Repeatable || p.kind == MemberRead
+}
+
+func planFor(method string, req any) plan {
+	switch r := req.(type) {
+	case *pb.RangeRequest:
+		return readPlan(!r.GetSerializable(), len(r.GetRangeEnd()) > 0)
+	case *pb.PutRequest:
+		return writePlan(Write, len(r.GetValue()) >= bulkBytes)
+	case *pb.DeleteRangeRequest:
+		return writePlan(Write, len(r.GetRangeEnd()) > 0)
+	case *pb.TxnRequest:
+		return txnPlan(r)
+	case *pb.LeaseGrantRequest, *pb.LeaseRevokeRequest:
+		return writePlan(Write, false)
+	case *pb.LeaseLeasesRequest:
+		return readPlan(false, true)
+	case *pb.MemberListRequest:
+		if !r.GetLinearizable() {
+			return readPlan(false, false)
+		}
+	case *pb.MoveLeaderRequest:
+		return plan{kind: Write, need: balancer.Leader, class: health.Bulk}
+	case *pb.AlarmRequest:
+		if r.GetAction() == pb.AlarmRequest_GET {
+			return writePlan(Repeatable, false)
+		}
+	case *pb.DowngradeRequest:
+		if r.GetAction() == pb.DowngradeRequest_VALIDATE {
+			return plan{kind: Repeatable, need: balancer.Write, class: health.Bulk}
+		}
+	}
+	switch kind := kindByMethod[method]; kind {
+	case Read:
+		return plan{kind: kind, need: balancer.Read, class: health.Bulk}
+	case MemberRead, MemberWrite:
+		return plan{kind: kind, need: balancer.Named, class: health.Bulk}
+	default:
+		return plan{kind: kind, need: balancer.Write, class: health.Bulk}
+	}
+}
+
+func readPlan(linearizable, bulk bool) plan {
+	p := plan{kind: Read, need: balancer.LocalRead, class: health.SmallRead, provesQuorum: linearizable}
+	if linearizable {
+		p.need = balancer.Read
+	}
+	if bulk {
+		p.class = health.Bulk
+	}
+	return p
+}
+
+func writePlan(kind Kind, bulk bool) plan {
+	p := plan{kind: kind, need: balancer.Write, class: health.SmallWrite, provesQuorum: true}
+	if bulk {
+		p.class = health.Bulk
+	}
+	return p
+}
+
+func txnPlan(r *pb.TxnRequest) plan {
+	var s txnShape
+	s.add(r)
+	if s.writes {
+		return writePlan(Write, s.ranges || s.bytes >= bulkBytes)
+	}
+	return readPlan(s.linearizable, s.ranges)
+}
+
+// txnShape sums up the operations in both branches of a Txn, nested ones included.
+type txnShape struct {
+	writes, ranges, linearizable bool
+	bytes                        int
+}
+
+func (s *txnShape) add(r *pb.TxnRequest) {
+	for _, branch := range [][]*pb.RequestOp{r.GetSuccess(), r.GetFailure()} {
+		for _, op := range branch {
+			switch op := op.GetRequest().(type) {
+			case *pb.RequestOp_RequestRange:
+				s.ranges = s.ranges || len(op.RequestRange.GetRangeEnd()) > 0
+				s.linearizable = s.linearizable || !op.RequestRange.GetSerializable()
+			case *pb.RequestOp_RequestTxn:
+				s.linearizable = true // etcd sends any nested Txn through Raft
+				s.add(op.RequestTxn)
+			case *pb.RequestOp_RequestPut:
+				s.writes = true
+				s.bytes += len(op.RequestPut.GetValue())
+			case *pb.RequestOp_RequestDeleteRange:
+				s.writes = true
+				s.ranges = s.ranges || len(op.RequestDeleteRange.GetRangeEnd()) > 0
+			default:
+				s.writes = true
+			}
+		}
+	}
+}

@@ -1,0 +1,89 @@
+package retry
+
+import (
+	"errors"
+	"strings"
+
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+)
+
+// Outcome is what is known of whether a write took effect.
+type Outcome uint8
+
+const (
+	// Unknown writes may have been applied, or may yet be, at any later time.
+	Unknown Outcome = iota
+	// NotApplied writes have had no effect and never will.
+	NotApplied
+	// Applied writes took effect.
+	Applied
+)
+
+func (o Outcome) String() string { return [...]string{"outcome unknown", "not applied", "applied"}[o] }
+
+// OutcomeOf says whether the write that returned err took effect. It answers
+// [NotApplied] only on proof that covers every attempt of the call.
+//
+// clientv3 reduces an expired context to the context's own error, which proves
+// nothing, so that is [Unknown]. A [Recorder] knows whether such a write was sent.
+func OutcomeOf(err error) Outcome {
+	if err == nil {
+		return Applied
+	}
+	outcome := NotApplied
+	for _, cause := range causes(err) {
+		switch o := outcomeOfCause(cause); o {
+		case Unknown:
+			return Unknown
+		case Applied:
+			outcome = Applied
+		case NotApplied:
+		}
+	}
+	return outcome
+}
+
+// causes returns the innermost errors of a wrapped or joined error.
+func causes(err error) (found []error) {
+	if joined, ok := err.(interface{ Unwrap() []error }); ok && len(joined.Unwrap()) > 0 {
+		for _, part := range joined.Unwrap() {
+			found = append(found, causes(part)...)
+		}
+		return found
+	}
+	if inner := errors.Unwrap(err); inner != nil {
+		return causes(inner)
+	}
+	return []error{err}
+}
+
+func outcomeOfCause(err error) Outcome {
+	for _, o := range []Outcome{Unknown, NotApplied, Applied} {
+		if strings.HasPrefix(rpctypes.ErrorDesc(err), o.prefix()) {
+			return o
+		}
+	}
+	return RuleFor(err).Outcome
+}
+
+// prefix starts the message of an error whose own text does not tell the outcome.
+// It is in the text so that it survives any number of gRPC hops.
+func (o Outcome) prefix() string { return "outrigger: " + o.String() }
+
+// stamp makes OutcomeOf(err) give the outcome of the whole call. An etcd error that
+// already does is left as it is, since callers compare those with ==.
+func stamp(err error, outcome Outcome) error {
+	s := status.Convert(err)
+	var sentinel rpctypes.EtcdError
+	if OutcomeOf(err) == outcome && (outcome != Unknown || errors.As(rpctypes.Error(err), &sentinel)) ||
+		strings.HasPrefix(s.Message(), outcome.prefix()) {
+		return err
+	}
+	code := s.Code()
+	if outcome == Unknown && RuleFor(err).Outcome == NotApplied {
+		code = codes.Unavailable // the refusal's own code would belie the earlier attempt
+	}
+	return status.Errorf(code, "%s: %s", outcome.prefix(), strings.TrimPrefix(s.Message(), "outrigger: "))
+}
