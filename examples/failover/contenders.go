@@ -7,7 +7,9 @@ import (
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"go.uber.org/zap"
 
+	"github.com/outrigger/outrigger/client"
 	"github.com/outrigger/outrigger/internal/load"
+	"github.com/outrigger/outrigger/retry"
 )
 
 // deadline limits each call of the workload.
@@ -37,7 +39,8 @@ func contenders() []contender {
 		{
 			name:        "Outrigger",
 			description: "this library, with its defaults",
-			connect:     func(cfg clientv3.Config) (*clientv3.Client, error) { return clientv3.New(cfg) }, // TODO: client.New; until then this row is clientv3 too.
+			connect:     func(cfg clientv3.Config) (*clientv3.Client, error) { return client.New(cfg) },
+			notApplied:  func(err error) bool { return retry.OutcomeOf(err) == retry.NotApplied },
 		},
 	}
 }

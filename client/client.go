@@ -1,0 +1,76 @@
+// Package client makes etcd clients that ride through member failures.
+//
+// Replace clientv3.New(cfg) with [New](cfg). The result is a real
+// *clientv3.Client whose calls avoid members that are frozen, cut off or slow,
+// and whose writes are never applied twice.
+package client
+
+import (
+	"context"
+	"errors"
+	"fmt"
+
+	clientv3 "go.etcd.io/etcd/client/v3"
+
+	"github.com/outrigger/outrigger/balancer"
+	"github.com/outrigger/outrigger/health"
+)
+
+// New is a drop-in replacement for clientv3.New. Like it, New waits for the cluster
+// only if it has to log in or to check versions; see [WaitReady].
+func New(cfg clientv3.Config, opts ...Option) (*clientv3.Client, error) {
+	cfg, w, err := wire(cfg, opts)
+	if err != nil {
+		return nil, err
+	}
+	cli, err := clientv3.New(cfg)
+	if err != nil {
+		return nil, err
+	}
+	s, err := w.find(cli.Ctx(), cli.ActiveConnection())
+	if err != nil {
+		return nil, errors.Join(err, cli.Close())
+	}
+	s.login.follow(cli)
+	s.pool.Start()
+	return cli, nil
+}
+
+// Health returns what the client knows of each member and of the cluster. It sends
+// nothing. The snapshot is empty if cli is closed or is not Outrigger's.
+func Health(cli *clientv3.Client) health.Snapshot {
+	pool, err := poolOf(cli)
+	if err != nil {
+		return health.Snapshot{}
+	}
+	return pool.Snapshot()
+}
+
+// WaitReady waits until a member proves quorum. If ctx ends first, the error wraps
+// the context's and gives the reason for each endpoint.
+func WaitReady(ctx context.Context, cli *clientv3.Client) error {
+	pool, err := poolOf(cli)
+	if err != nil {
+		return err
+	}
+	if _, err = pool.Await(ctx, balancer.Route{Need: balancer.Write}); err == nil {
+		return nil
+	}
+	if ctx.Err() != nil {
+		err = ctx.Err()
+	}
+	return fmt.Errorf("outrigger: etcd is not ready: %w: %v", err, pool.Snapshot())
+}
+
+func poolOf(cli *clientv3.Client) (*balancer.Pool, error) {
+	w, ok := cli.Ctx().Value(wiringKey{}).(*wiring)
+	if !ok || cli.ActiveConnection() == nil {
+		return nil, errors.New("outrigger: the client was not made by this package")
+	}
+	s, err := w.find(cli.Ctx(), cli.ActiveConnection())
+	if err != nil {
+		return nil, err
+	}
+	s.pool.Start()
+	return s.pool, nil
+}
