@@ -1,0 +1,130 @@
+package tests
+
+import (
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+	clientv3 "go.etcd.io/etcd/client/v3"
+
+	"github.com/outrigger/outrigger/client"
+	"github.com/outrigger/outrigger/health"
+	"github.com/outrigger/outrigger/internal/cluster"
+	"github.com/outrigger/outrigger/internal/load"
+	"github.com/outrigger/outrigger/retry"
+)
+
+// faultRun is what a client went through during one fault.
+type faultRun struct {
+	load.Summary
+	// gap is the cluster's own longest gap in service, if it was measured.
+	gap time.Duration
+	// comeback is the time from the member's recovery to the client's noticing.
+	comeback time.Duration
+	// elected is whether the term moved.
+	elected bool
+}
+
+// awaitCalls waits until a further n calls have ended.
+func awaitCalls(tb testing.TB, run *load.Run, n int) {
+	tb.Helper()
+	from := time.Now()
+	for deadline := from.Add(patience + time.Duration(n)*10*time.Millisecond); ; time.Sleep(100 * time.Millisecond) {
+		if s := run.Summary(from, time.Time{}); s.Calls-s.Pending >= n {
+			return
+		}
+		require.True(tb, time.Now().Before(deadline), "calls do not end")
+	}
+}
+
+// underFault runs the standard load through a fault that lasts for the given number
+// of calls, heals it, and checks the writes against the keys' versions.
+func underFault(tb testing.TB, c *cluster.Cluster, cli *clientv3.Client, fault cluster.Fault, calls int, gauge *load.Gauge) faultRun {
+	tb.Helper()
+	ctx := tb.Context()
+	run := must(load.Start(ctx, cli, load.Config{}))
+	defer run.Close()
+	awaitCalls(tb, run, 100)
+
+	term := client.Health(cli).Term
+	start := time.Now()
+	victim := must(fault.Inject(ctx, c))
+	awaitCalls(tb, run, calls)
+	require.NoError(tb, c.Heal(ctx))
+	healed := time.Now()
+	awaitState(tb, cli, victim, health.Healthy)
+	r := faultRun{comeback: time.Since(healed), elected: client.Health(cli).Term != term}
+
+	require.NoError(tb, run.Verify(bounded(tb), c.Admin(), notApplied))
+	r.Summary = run.Summary(time.Time{}, time.Time{})
+	if gauge != nil {
+		r.gap = gauge.Gap(start, time.Time{})
+	}
+	return r
+}
+
+func (r faultRun) check(tb testing.TB, fault cluster.Fault) {
+	tb.Helper()
+	assert.Empty(tb, r.Get.Errors, "failed reads")
+	if !fault.Leader && !r.elected {
+		assert.Empty(tb, r.Errors, "failed calls")
+	}
+	for _, err := range r.Errors {
+		assert.Equal(tb, retry.Unknown, retry.OutcomeOf(err), "%v", err)
+	}
+}
+
+func TestCallsRideThroughEveryFault(t *testing.T) {
+	t.Parallel()
+	for _, fault := range cluster.Faults() {
+		t.Run(fault.Name, func(t *testing.T) {
+			t.Parallel()
+			c := startCluster(t, cluster.Config{})
+			r := underFault(t, c, connect(t, configFor(c)), fault, 500, nil)
+			r.check(t, fault)
+			// A client that kept writing into the fault would lose fifty of each per second.
+			assert.Less(t, r.Failed, 25, "%v", r.Summary)
+		})
+	}
+}
+
+// BenchmarkFaults holds each fault for 15 s and fails if a target is missed.
+func BenchmarkFaults(b *testing.B) {
+	for _, fault := range cluster.Faults() {
+		b.Run(fault.Name, func(b *testing.B) {
+			c := startCluster(b, cluster.Config{})
+			gauge := must(load.StartGauge(c))
+			defer gauge.Close()
+			r := underFault(b, c, connect(b, configFor(c)), fault, *faultSeconds*200, gauge)
+			r.check(b, fault)
+
+			limit := 150 * time.Millisecond
+			switch {
+			case fault.Leader:
+				limit += r.gap
+			case strings.HasSuffix(fault.Name, "stuttering"):
+				limit = 200 * time.Millisecond
+			}
+			assert.LessOrEqual(b, r.Get.Slowest, limit, "slowest Get")
+			assert.LessOrEqual(b, max(r.Put.Failed, r.Swap.Failed), 3, "failed writes of one kind")
+			assert.LessOrEqual(b, r.comeback, 2*time.Second, "comeback")
+			report(b, map[string]float64{
+				"failed": float64(r.Failed), "slowest-get-ms": ms(r.Get.Slowest), "gap-ms": ms(r.gap), "comeback-ms": ms(r.comeback),
+			})
+		})
+	}
+}
+
+func ms(d time.Duration) float64 { return float64(d.Milliseconds()) }
+
+func report(b *testing.B, figures map[string]float64) {
+	b.ReportMetric(0, "ns/op")
+	for unit, n := range figures {
+		b.ReportMetric(n, unit)
+	}
+	if b.Failed() {
+		b.Log(figures)
+	}
+}

@@ -1,0 +1,121 @@
+// Package tests checks Outrigger against real etcd processes.
+//
+// Tests assert what must hold on any machine. Time limits are in the benchmarks.
+package tests
+
+import (
+	"context"
+	"flag"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/require"
+	clientv3 "go.etcd.io/etcd/client/v3"
+	"go.uber.org/zap"
+	"go.uber.org/zap/zaptest/observer"
+
+	"github.com/outrigger/outrigger/client"
+	"github.com/outrigger/outrigger/health"
+	"github.com/outrigger/outrigger/internal/cluster"
+	"github.com/outrigger/outrigger/retry"
+)
+
+// patience bounds every wait for a condition. It is far above any normal duration.
+const patience = 30 * time.Second
+
+var faultSeconds = flag.Int("seconds", 15, "how long the benchmarks hold a fault or a condition")
+
+func TestMain(m *testing.M) {
+	cluster.Main()
+	// These tests mostly wait, so more of them fit than there are cores.
+	if err := flag.Set("test.parallel", "4"); err != nil {
+		panic(err)
+	}
+	m.Run()
+}
+
+func startCluster(tb testing.TB, cfg cluster.Config) *cluster.Cluster {
+	tb.Helper()
+	c, err := cluster.Start(tb.Context(), cfg)
+	require.NoError(tb, err)
+	tb.Cleanup(func() { require.NoError(tb, c.Close()) })
+	return c
+}
+
+// connect returns a client once it has found every endpoint healthy or a learner.
+func connect(tb testing.TB, cfg clientv3.Config, opts ...client.Option) *clientv3.Client {
+	tb.Helper()
+	cli := open(tb, cfg, opts...)
+	eventually(tb, "all members are known", func() bool {
+		for _, m := range client.Health(cli).Members {
+			if m.State != health.Healthy && m.State != health.Learner {
+				return false
+			}
+		}
+		return client.Health(cli).Quorum == health.Proven
+	})
+	return cli
+}
+
+// open returns a client at once. Its log is printed if the test fails.
+func open(tb testing.TB, cfg clientv3.Config, opts ...client.Option) *clientv3.Client {
+	tb.Helper()
+	core, logs := observer.New(zap.InfoLevel)
+	if cfg.Logger == nil {
+		cfg.Logger = zap.New(core)
+	}
+	cli, err := client.New(cfg, opts...)
+	require.NoError(tb, err)
+	tb.Cleanup(func() {
+		if tb.Failed() {
+			for _, entry := range logs.All() {
+				tb.Log(entry.Time.Format("05.000"), entry.Message, entry.ContextMap())
+			}
+			tb.Log(client.Health(cli))
+		}
+		_ = cli.Close() // the test may have closed it
+	})
+	return cli
+}
+
+func configFor(c *cluster.Cluster) clientv3.Config {
+	return clientv3.Config{Endpoints: c.Endpoints(), TLS: c.ClientTLS()}
+}
+
+func bounded(tb testing.TB) context.Context {
+	ctx, cancel := context.WithTimeout(tb.Context(), patience)
+	tb.Cleanup(cancel)
+	return ctx
+}
+
+func eventually(tb testing.TB, what string, condition func() bool) {
+	tb.Helper()
+	for deadline := time.Now().Add(patience); !condition(); time.Sleep(5 * time.Millisecond) {
+		require.True(tb, time.Now().Before(deadline), "timed out waiting until %s", what)
+	}
+}
+
+// must unwraps the result of a call that the test cannot go on without.
+func must[T any](value T, err error) T {
+	if err != nil {
+		panic(err)
+	}
+	return value
+}
+
+// verdict returns the client's view of a member.
+func verdict(cli *clientv3.Client, m *cluster.Member) health.Member {
+	for _, seen := range client.Health(cli).Members {
+		if "http://"+seen.Endpoint == m.Endpoint() || "https://"+seen.Endpoint == m.Endpoint() {
+			return seen
+		}
+	}
+	return health.Member{}
+}
+
+func awaitState(tb testing.TB, cli *clientv3.Client, m *cluster.Member, state health.State) {
+	tb.Helper()
+	eventually(tb, m.Name+" is "+state.String(), func() bool { return verdict(cli, m).State == state })
+}
+
+func notApplied(err error) bool { return retry.OutcomeOf(err) == retry.NotApplied }

@@ -1,0 +1,247 @@
+package tests
+
+import (
+	"context"
+	"crypto/tls"
+	"crypto/x509"
+	"errors"
+	"fmt"
+	"strings"
+	"sync"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+	clientv3 "go.etcd.io/etcd/client/v3"
+
+	"github.com/outrigger/outrigger/client"
+	"github.com/outrigger/outrigger/health"
+	"github.com/outrigger/outrigger/internal/cluster"
+	"github.com/outrigger/outrigger/internal/load"
+	"github.com/outrigger/outrigger/retry"
+)
+
+// servedBy makes n reads and counts them by the member that answered.
+func servedBy(tb testing.TB, cli *clientv3.Client, n int, opts ...clientv3.OpOption) map[uint64]int {
+	tb.Helper()
+	counts := map[uint64]int{}
+	for range n {
+		resp, err := cli.Get(bounded(tb), "key", opts...)
+		require.NoError(tb, err)
+		counts[resp.Header.MemberId]++
+	}
+	return counts
+}
+
+func TestTrafficLeavesASickMemberAndReturns(t *testing.T) {
+	t.Parallel()
+	for _, tc := range []struct {
+		name    string
+		afflict func(*cluster.Member)
+		state   health.State
+	}{
+		{"isolated", (*cluster.Member).Isolate, health.Partitioned},
+		{"blackholed", (*cluster.Member).Blackhole, health.Silent},
+		{"paused", func(m *cluster.Member) { _ = m.Freeze() }, health.Silent},
+		{"delayed", func(m *cluster.Member) { m.Delay(400 * time.Millisecond) }, health.Slow},
+	} {
+		t.Run(tc.name, func(t *testing.T) {
+			t.Parallel()
+			c := startCluster(t, cluster.Config{})
+			cli := connect(t, configFor(c))
+			run := must(load.Start(t.Context(), cli, load.Config{Gets: 50, Swaps: -1, Deadline: 2 * time.Second}))
+			defer run.Close()
+			victim := must(c.Follower(t.Context()))
+
+			tc.afflict(victim)
+			awaitState(t, cli, victim, tc.state)
+			ctx, recorder := retry.WithRecorder(bounded(t))
+			for range 30 {
+				must(cli.Get(ctx, "key", clientv3.WithSerializable()))
+				for _, attempt := range recorder.Last().Attempts {
+					assert.NotContains(t, victim.Endpoint(), attempt.Endpoint)
+				}
+			}
+
+			require.NoError(t, victim.Heal())
+			eventually(t, "the member serves again", func() bool { return servedBy(t, cli, 3)[victim.ID()] > 0 })
+			run.Stop()
+			assert.Empty(t, run.Summary(time.Time{}, time.Time{}).Errors)
+		})
+	}
+}
+
+func TestWritesFollowTheLeader(t *testing.T) {
+	t.Parallel()
+	c := startCluster(t, cluster.Config{})
+	cli := connect(t, configFor(c))
+	for _, leader := range c.Members() {
+		require.NoError(t, c.MoveLeader(t.Context(), leader))
+		must(cli.Put(bounded(t), "key", "brings the news"))
+		eventually(t, "the leader is known", func() bool { return client.Health(cli).Leader == leader.ID() })
+		direct := 0
+		for range 100 {
+			if must(cli.Put(bounded(t), "key", "v")).Header.MemberId == leader.ID() {
+				direct++
+			}
+		}
+		assert.Greater(t, direct, 95)
+	}
+}
+
+func TestReadsOutliveADefragmentation(t *testing.T) {
+	t.Parallel()
+	c := startCluster(t, cluster.Config{})
+	cli := connect(t, configFor(c))
+	for i := range 30 {
+		must(cli.Put(bounded(t), fmt.Sprint("ballast/", i), strings.Repeat("x", 1<<20)))
+	}
+	run := must(load.Start(t.Context(), cli, load.Config{}))
+	defer run.Close()
+	for _, m := range c.Members() {
+		must(cli.Defragment(bounded(t), m.Endpoint()))
+	}
+	require.NoError(t, run.Verify(bounded(t), c.Admin(), notApplied))
+	assert.Empty(t, run.Summary(time.Time{}, time.Time{}).Errors)
+}
+
+func TestReadOnlyTxnsSurviveTheLeadersDeath(t *testing.T) {
+	t.Parallel()
+	c := startCluster(t, cluster.Config{})
+	cli := connect(t, configFor(c))
+	term := client.Health(cli).Term
+	var readers sync.WaitGroup
+	for range 8 {
+		readers.Go(func() {
+			for ctx := bounded(t); ; {
+				resp, err := cli.Txn(ctx).If(clientv3.Compare(clientv3.Version("a"), "=", 0)).Then(clientv3.OpGet("a"), clientv3.OpGet("b")).Commit()
+				if !assert.NoError(t, err) || resp.Header.RaftTerm > term {
+					return
+				}
+			}
+		})
+	}
+	require.NoError(t, must(c.Leader(t.Context())).Kill())
+	readers.Wait()
+}
+
+func TestLostReplyIsReportedUnknownAndNotReplayed(t *testing.T) {
+	t.Parallel()
+	c := startCluster(t, cluster.Config{})
+	cli := connect(t, configFor(c))
+	must(cli.Put(bounded(t), "key", "first"))
+	leader := must(c.Leader(t.Context()))
+	eventually(t, "the leader is known", func() bool { return client.Health(cli).Leader == leader.ID() })
+	version := func() int64 { return must(c.Admin().Get(bounded(t), "key")).Kvs[0].Version }
+
+	leader.DropReplies()
+	failed := make(chan error)
+	go func() {
+		_, err := cli.Put(bounded(t), "key", "second")
+		failed <- err
+	}()
+	eventually(t, "the write is committed", func() bool { return version() == 2 })
+	leader.ResetConnections()
+	require.NoError(t, leader.Heal())
+
+	err := <-failed
+	require.ErrorContains(t, err, "outcome unknown")
+	assert.Equal(t, retry.Unknown, retry.OutcomeOf(err))
+	assert.EqualValues(t, 2, version())
+}
+
+func TestLearnerIsUsedOnlyOncePromoted(t *testing.T) {
+	t.Parallel()
+	c := startCluster(t, cluster.Config{})
+	learner := must(c.AddMember(t.Context(), true))
+	cli := connect(t, configFor(c))
+	require.Equal(t, health.Learner, verdict(cli, learner).State)
+
+	ctx, recorder := retry.WithRecorder(bounded(t))
+	for range 12 {
+		lease := must(cli.Grant(ctx, 60))
+		assert.Len(t, recorder.Last().Attempts, 1)
+		assert.NotEqual(t, learner.ID(), must(cli.KeepAliveOnce(ctx, lease.ID)).MemberId)
+		assert.NotEqual(t, learner.ID(), must(cli.Put(ctx, "key", "v")).Header.MemberId)
+		watcher := clientv3.NewWatcher(cli)
+		created := <-watcher.Watch(ctx, "key", clientv3.WithCreatedNotify())
+		assert.True(t, created.Created)
+		assert.NotEqual(t, learner.ID(), created.Header.MemberId)
+		_ = watcher.Close()
+	}
+	require.NoError(t, c.Promote(t.Context(), learner))
+	eventually(t, "the new voter serves", func() bool { return servedBy(t, cli, 1)[learner.ID()] > 0 })
+}
+
+func TestClusterWithoutQuorumEjectsNobody(t *testing.T) {
+	t.Parallel()
+	c := startCluster(t, cluster.Config{})
+	cli := connect(t, configFor(c))
+	must(cli.Put(bounded(t), "key", "before"))
+	for _, m := range c.Members() {
+		m.Isolate()
+	}
+	_, err := cli.Get(clientv3.WithRequireLeader(bounded(t)), "key")
+	require.EqualError(t, err, "etcdserver: no leader")
+	for _, m := range client.Health(cli).Members {
+		assert.Equal(t, health.Suspect, m.State)
+		assert.Contains(t, m.Reason, "no quorum")
+	}
+	assert.Len(t, servedBy(t, cli, 9, clientv3.WithSerializable()), 3)
+
+	ctx, cancel := context.WithTimeout(t.Context(), 100*time.Millisecond)
+	defer cancel()
+	ctx, recorder := retry.WithRecorder(ctx)
+	_, err = cli.Put(ctx, "key", "held")
+	require.Equal(t, context.DeadlineExceeded, err)
+	assert.Equal(t, retry.NotApplied, recorder.Last().Outcome)
+
+	require.NoError(t, c.Heal(t.Context()))
+	assert.Equal(t, "before", string(must(cli.Get(bounded(t), "key")).Kvs[0].Value))
+}
+
+func TestWrongAuthorityIsNamed(t *testing.T) {
+	t.Parallel()
+	c := startCluster(t, cluster.Config{Size: 1, TLS: true})
+	cli := open(t, clientv3.Config{Endpoints: c.Endpoints(), TLS: &tls.Config{RootCAs: x509.NewCertPool()}})
+	awaitState(t, cli, c.Members()[0], health.Unreachable)
+	ctx, cancel := context.WithTimeout(t.Context(), 100*time.Millisecond)
+	defer cancel()
+	err := client.WaitReady(ctx, cli)
+	assert.ErrorContains(t, err, "unknown authority")
+	assert.ErrorContains(t, err, strings.TrimPrefix(c.Endpoints()[0], "https://"))
+}
+
+func TestProbesNeedNoPrivilege(t *testing.T) {
+	t.Parallel()
+	c := startCluster(t, cluster.Config{TLS: true})
+	require.NoError(t, errors.Join(c.EnableAuth(t.Context()), c.AddUser(t.Context(), "nobody", "secret", "")))
+	cfg := configFor(c)
+	cfg.Username, cfg.Password = "nobody", "secret"
+	cli := connect(t, cfg)
+	victim := must(c.Follower(t.Context()))
+	victim.Isolate()
+	eventually(t, "the member is out", func() bool {
+		_, err := cli.Get(bounded(t), "key")
+		require.EqualError(t, err, "etcdserver: permission denied")
+		return verdict(cli, victim).State == health.Partitioned
+	})
+	require.NoError(t, victim.Heal())
+	awaitState(t, cli, victim, health.Healthy)
+}
+
+// BenchmarkOutage fails if the client takes 2 s longer than the cluster to come back.
+func BenchmarkOutage(b *testing.B) {
+	c := startCluster(b, cluster.Config{})
+	cli := connect(b, configFor(c))
+	for _, m := range c.Members() {
+		require.NoError(b, m.Kill())
+	}
+	time.Sleep(time.Duration(*faultSeconds) * 2 * time.Second)
+	require.NoError(b, c.Heal(b.Context()))
+	healed := time.Now()
+	must(cli.Put(bounded(b), "key", "back"))
+	assert.Less(b, time.Since(healed), 2*time.Second)
+	report(b, map[string]float64{"comeback-ms": ms(time.Since(healed))})
+}
