@@ -75,6 +75,8 @@ type member struct {
 	learner    bool
 	leaderless bool
 	streams    int
+	// patience is how long a small read may take before it is overdue.
+	patience time.Duration
 
 	// proven is when the latest request that proved quorum was sent.
 	proven time.Time

@@ -135,7 +135,7 @@ func (m *Monitor) collect() {
 			member.proven = latest(member.proven, m.epoch.Add(time.Duration(proven)))
 			member.answered = latest(member.answered, member.proven)
 		}
-		member.Latency = e.Latency()
+		member.Latency, member.patience = e.Latency(), e.Patience(SmallRead)
 		member.Revision = max(member.Revision, e.revision.Swap(0))
 	}
 }

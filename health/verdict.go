@@ -71,7 +71,7 @@ func (c *machine) convict(now time.Time, m *member) {
 		return
 	}
 	if m.State == Healthy && m.read.inFlight && !m.proven.After(m.read.sent) &&
-		c.reached(now, m.read.sent.Add(max(overdueFloor, 3*m.Latency))) {
+		c.reached(now, m.read.sent.Add(m.patience)) {
 		c.suspect(now, m, m.read.sent, "a probe is overdue")
 	}
 	if !m.onTrial() {

@@ -1,0 +1,195 @@
+package health
+
+import (
+	"slices"
+	"time"
+)
+
+// sim runs the machine against simulated members, in steps of one millisecond.
+type sim struct {
+	now     time.Time
+	machine *machine
+	nodes   []*node
+	term    uint64
+	// leader is nil during an election.
+	leader *node
+
+	requests []*request
+	probes   int
+	// callEvery is the interval of the caller's reads, or 0 for a quiet client.
+	callEvery time.Duration
+	turn      int
+	// ejections counts the times that a member was put out while connected.
+	ejections int
+}
+
+// node is the truth about one member.
+type node struct {
+	*member
+	name        string
+	id, cluster uint64
+	roundTrip   time.Duration
+	latency     latency
+
+	down, frozen, isolated, defragmenting, learner, statusDenied bool
+}
+
+func (n *node) observe(took, ceiling time.Duration) {
+	n.latency.observe(took, ceiling)
+	n.Latency, n.patience = n.latency.usual(), n.latency.limit()
+}
+
+type request struct {
+	node *node
+	sent time.Time
+	// action is a probe's kind; calls are probeRead with call set.
+	action        action
+	call, overdue bool
+}
+
+func newSim(names ...string) *sim {
+	s := &sim{now: time.Unix(1, 0), term: 2}
+	s.machine = newMachine(s.now)
+	for i, name := range names {
+		s.nodes = append(s.nodes, &node{member: s.machine.add(name), name: name, id: uint64(i + 1), cluster: 1, roundTrip: time.Millisecond})
+	}
+	s.leader = s.nodes[0]
+	return s
+}
+
+func (s *sim) node(name string) *node {
+	return s.nodes[slices.IndexFunc(s.nodes, func(n *node) bool { return n.name == name })]
+}
+
+func (s *sim) elect(n *node) { s.term, s.leader = s.term+1, n }
+
+func (s *sim) run(d time.Duration) {
+	for end := s.now.Add(d); s.now.Before(end); {
+		s.step()
+	}
+}
+
+// step calls advance only when a monitor would: on evidence, or at the booked time.
+func (s *sim) step() {
+	s.now = s.now.Add(time.Millisecond)
+	news := s.connect()
+	s.call()
+	s.requests = slices.DeleteFunc(s.requests, func(r *request) bool {
+		done, told := s.deliver(r)
+		news = news || told
+		return done
+	})
+	if !news && (s.machine.wake.IsZero() || s.now.Before(s.machine.wake)) {
+		return
+	}
+	ejected := s.ejected()
+	for _, o := range s.machine.advance(s.now) {
+		n := s.node(o.member.Endpoint)
+		if o.action == redial {
+			s.drop(n)
+			continue
+		}
+		s.probes++
+		s.requests = append(s.requests, &request{node: n, sent: s.now, action: o.action})
+	}
+	s.ejections += max(s.ejected()-ejected, 0)
+}
+
+func (s *sim) ejected() (count int) {
+	for _, n := range s.nodes {
+		if n.State.ejected() {
+			count++
+		}
+	}
+	return count
+}
+
+func (s *sim) drop(n *node) {
+	s.requests = slices.DeleteFunc(s.requests, func(r *request) bool { return r.node == n })
+}
+
+func (s *sim) connect() (news bool) {
+	for _, n := range s.nodes {
+		switch {
+		case n.down && n.State != Unreachable:
+			s.drop(n)
+			s.machine.disconnected(s.now, n.member, "refused")
+			news = true
+		case !n.down && !n.frozen && !n.connected:
+			s.machine.connected(s.now, n.member)
+			n.observe(n.roundTrip, time.Second)
+			news = true
+		}
+	}
+	return news
+}
+
+func (s *sim) call() {
+	if s.callEvery == 0 || s.now.UnixNano()%int64(s.callEvery) != 0 {
+		return
+	}
+	for range s.nodes {
+		s.turn++
+		if n := s.nodes[s.turn%len(s.nodes)]; n.State == Healthy {
+			s.requests = append(s.requests, &request{node: n, sent: s.now, call: true})
+			return
+		}
+	}
+}
+
+func (s *sim) deliver(r *request) (done, news bool) {
+	n, age := r.node, s.now.Sub(r.sent)
+	rep, answered := s.answer(r)
+	switch {
+	case answered && age >= n.roundTrip:
+	case age >= probeTimeout:
+		rep = report{answer: noAnswer}
+	case r.call && !r.overdue && age >= n.patience:
+		r.overdue = true
+		s.machine.overdue(s.now, n.member, r.sent)
+		return false, true
+	default:
+		return false, false
+	}
+	rep.sent = r.sent
+	if r.action == probeRead && rep.answer == success && !n.State.Out() {
+		n.observe(age, n.patience)
+	}
+	switch {
+	case r.call && rep.answer == success:
+		n.proven = latest(n.proven, r.sent)
+		s.machine.heard(s.now, n.member, rep.header, true)
+	case r.call:
+	case r.action == probeRead:
+		s.machine.readDone(s.now, n.member, rep)
+	case r.action == probeStatus:
+		s.machine.statusDone(s.now, n.member, rep)
+	default:
+		s.machine.pingDone(s.now, n.member, rep)
+	}
+	return true, true
+}
+
+func (s *sim) answer(r *request) (report, bool) {
+	n := r.node
+	h := header{cluster: n.cluster, member: n.id, term: s.term}
+	led := s.leader != nil && !s.leader.down && !s.leader.frozen && !s.leader.isolated && !n.isolated
+	switch {
+	case n.frozen:
+		return report{}, false
+	case r.action == probePing:
+		return report{answer: refusal}, true
+	case n.defragmenting:
+		return report{}, false
+	case r.action == probeRead && n.learner:
+		return report{answer: refusal, learner: true}, true
+	case r.action == probeRead:
+		return report{answer: success, header: h}, led
+	case n.statusDenied:
+		return report{answer: success, learner: n.learner, leaderless: !led}, true
+	case !led:
+		h.term += 100 // without pre-vote, a member that is cut off keeps raising its term
+		return report{answer: success, header: h, version: "3.7.0", learner: n.learner, leaderless: true}, true
+	}
+	return report{answer: success, header: h, version: "3.7.0", learner: n.learner, leader: s.leader.id}, true
+}
