@@ -48,7 +48,11 @@ type picker struct{ pool *Pool }
 
 func (p picker) Pick(info grpcbalancer.PickInfo) (grpcbalancer.PickResult, error) {
 	d, ok := info.Ctx.Value(directedKey{}).(*Directed)
-	if !ok || d.Conn.pool != p.pool {
+	if !ok {
+		return p.pickUndirected(info)
+	}
+	if d.Conn.pool != p.pool {
+		d.sent = true // it goes out, although not where it was directed
 		return p.pickUndirected(info)
 	}
 	subConn := d.Conn.ready.Load()

@@ -171,8 +171,9 @@ func (p *Pool) setAddresses(addresses []namedAddress) {
 	}
 	for name, c := range *p.conns.Load() {
 		if !wanted[name] {
-			c.Remove()
+			// Remove publishes a picker, which wakes a call that picked c as it hung up.
 			c.hangUp()
+			c.Remove()
 			p.editConns(func(conns map[string]*Conn) { delete(conns, name) })
 		}
 	}

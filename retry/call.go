@@ -67,7 +67,7 @@ func (c *call) await(route balancer.Route, since time.Time) (*balancer.Conn, err
 			route.FailFast = o.FailFast
 		}
 	}
-	if _, bounded := c.ctx.Deadline(); bounded || c.cfg.GiveUpAfter < 0 {
+	if !c.givesUp() {
 		return c.pool.Await(c.ctx, route)
 	}
 	if since.IsZero() || c.plan.kind == Composite {
@@ -80,6 +80,12 @@ func (c *call) await(route balancer.Route, since time.Time) (*balancer.Conn, err
 		err = status.Errorf(codes.Unavailable, "outrigger: no usable etcd member for %v: %v", c.cfg.GiveUpAfter, c.pool.View())
 	}
 	return conn, err
+}
+
+// givesUp reports whether [Config.GiveUpAfter] applies to the call.
+func (c *call) givesUp() bool {
+	_, bounded := c.ctx.Deadline()
+	return !bounded && c.cfg.GiveUpAfter >= 0
 }
 
 // ended reports whether the caller or the connection is gone. The server's copy of

@@ -14,6 +14,9 @@ const (
 	stuckAfter = time.Second
 	// lastWord is how long a write's reply may trail the news of an election.
 	lastWord = 100 * time.Millisecond
+	// unwatchedWait is how long a write waits on a removed endpoint, which is no longer
+	// probed. A live member answers within etcd's own 7 s, if only with a timeout.
+	unwatchedWait = 30 * time.Second
 	// maxHedges bounds the hedges started by one attempt.
 	maxHedges = 3
 )
@@ -23,7 +26,9 @@ type supervisor struct {
 	*attempt
 	// doubted and deposed are when the member was first seen in doubt, and the term to have moved on.
 	doubted, deposed time.Time
-	hedges           int
+	// removed is when its endpoint was first seen to have left the pool.
+	removed time.Time
+	hedges  int
 	// wake is the earliest time at which a waiting period ends.
 	wake time.Time
 }
@@ -87,9 +92,14 @@ func (s *supervisor) settle(v *balancer.View) bool {
 	} else if s.doubted.IsZero() {
 		s.doubted = time.Now()
 	}
+	if !listed && s.removed.IsZero() {
+		s.removed = time.Now()
+	}
 	switch plan := s.call.plan; {
 	case listed && m.Silences != s.silences:
 		s.givenUp = "it stopped answering altogether"
+	case s.waitedOutQuorum(v):
+		s.givenUp = "no member proves quorum"
 	case plan.kind == Read:
 		return s.hedges < maxHedges && s.tryHedge(v, m)
 	case plan.repeatable() && m.State.Out() && v.Quorum == health.Proven:
@@ -99,10 +109,20 @@ func (s *supervisor) settle(v *balancer.View) bool {
 		if m.State == health.Partitioned && s.passed(s.doubted, 3*time.Second) {
 			s.givenUp = "it is cut off from its peers"
 		}
+	case !listed && plan.provesQuorum && s.passed(s.removed, unwatchedWait):
+		s.givenUp = "its endpoint was removed"
 	case s.lostInElection(v, m):
 		s.givenUp = "the leader changed while the request was in flight"
 	}
 	return s.givenUp != ""
+}
+
+// waitedOutQuorum reports whether a call with no deadline has used up its wait in
+// flight. etcd sets no limit on a read that waits for its storage.
+func (s *supervisor) waitedOutQuorum(v *balancer.View) bool {
+	c := s.call
+	return c.plan.repeatable() && c.plan.need != balancer.LocalRead && v.Quorum == health.Lost &&
+		c.givesUp() && s.passed(s.sent, c.cfg.GiveUpAfter)
 }
 
 // lostInElection reports whether a write's reply is not to be expected. Had the entry
