@@ -10,11 +10,15 @@ linters:
     - nolintlint
     - revive
     - unconvert
-    - unparam
   settings:
     errorlint:
       # Callers compare etcd's errors with ==, and the tests hold the client to that.
       comparison: false
+    revive:
+      enable-default-rules: true
+      rules:
+        - name: empty-block # loops whose condition does the work
+          disabled: true
     misspell:
       ignore-rules: [cancelled, cancelling]
   exclusions:

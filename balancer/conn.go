@@ -37,6 +37,7 @@ func (c *Conn) Name() string { return c.name }
 
 func (c *Conn) dial() {
 	var subConn grpcbalancer.SubConn
+	//nolint:staticcheck // only SubConns with several addresses are deprecated
 	subConn, err := c.pool.cc.NewSubConn([]grpcresolver.Address{c.address}, grpcbalancer.NewSubConnOptions{
 		StateListener: func(s grpcbalancer.SubConnState) {
 			c.pool.mu.Lock()

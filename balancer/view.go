@@ -26,10 +26,10 @@ func newView(s health.Snapshot, conns map[string]*Conn) *View {
 			continue
 		}
 		c := Candidate{Endpoint: m.Endpoint, ID: m.ID, Writer: m.Endpoint == s.Writer, conn: conn}
-		switch {
-		case m.State == health.Healthy:
+		if m.State == health.Healthy {
 			v.addHealthy(c)
-		case m.State == health.Suspect:
+		}
+		if m.State == health.Suspect {
 			v.suspect = append(v.suspect, c)
 		}
 		if m.Answering {

@@ -108,7 +108,7 @@ func TestRetriesAddLittleToAnOverloadedCluster(t *testing.T) {
 	for name, hook := range map[string]fake.Hook{"probes fail too": overloaded, "probes pass": on(get, overloaded)} {
 		t.Run(name, func(t *testing.T) {
 			simulate(t, func(r *rig) {
-				const clients, callsEach = 20, 100
+				const clients, callsEach = 200, 100
 				var calls sync.WaitGroup
 				time.AfterFunc(500*time.Millisecond, func() { r.cluster.SetHook(hook) })
 				for range clients {
@@ -129,6 +129,8 @@ func TestRetriesAddLittleToAnOverloadedCluster(t *testing.T) {
 				attempts := r.cluster.Calls(get)
 				r.Logf("%d calls, %d attempts, %d probes", clients*callsEach, attempts, r.cluster.Calls(fake.Probe))
 				r.expect(attempts <= clients*callsEach*12/10, "%d attempts for %d calls", attempts, clients*callsEach)
+				probes := r.cluster.Calls(fake.Probe)
+				r.expect(probes <= clients*callsEach*6/10, "%d probes for %d calls", probes, clients*callsEach)
 			})
 		})
 	}

@@ -116,7 +116,7 @@ func (e *Endpoint) Overdue(sent time.Time) {
 
 // Failed reports a call that failed in a way that may be the member's fault.
 func (e *Endpoint) Failed(reason string) {
-	e.monitor.update(func(now time.Time) { e.monitor.machine.suspect(now, e.member, now, reason) })
+	e.monitor.update(func(now time.Time) { e.monitor.machine.failed(now, e.member, reason) })
 }
 
 // Verify asks for a probe of this member alone, unless it has proven quorum since the

@@ -73,6 +73,15 @@ func (c *machine) overdue(now time.Time, m *member, sent time.Time) {
 	}
 }
 
+// failed ignores a member that a probe has just cleared of the same charge. An
+// overloaded cluster would otherwise get a round of probes for every error.
+func (c *machine) failed(now time.Time, m *member, reason string) {
+	if m.State == Healthy && now.Sub(m.excused) >= excuseLasts {
+		c.suspect(now, m, now, reason)
+		m.doubt.failure = true
+	}
+}
+
 func (c *machine) currentSlack(now time.Time) time.Duration {
 	return c.slack >> min(now.Sub(c.slackGrown)/slackHalfLife, 62)
 }

@@ -30,6 +30,8 @@ const (
 	// jittery cluster is not probed for every hiccup.
 	maxSlack      = 200 * time.Millisecond
 	slackHalfLife = 15 * time.Second
+	// excuseLasts is how long a member's errors are not held against it once disproved.
+	excuseLasts = 5 * time.Second
 )
 
 // machine holds the rules. Evidence and the time go in through its methods;
@@ -82,6 +84,8 @@ type member struct {
 	proven time.Time
 	// answered is when the latest answer of any kind arrived.
 	answered time.Time
+	// excused is when a proof last showed that an error was not the member's fault.
+	excused time.Time
 	// wanted asks for proof by a request sent at or after this time.
 	wanted time.Time
 	// statusWanted asks the same of the status probe.
@@ -105,6 +109,8 @@ type doubt struct {
 	probeAt time.Time
 	// routine doubts, about a new connection, say nothing about the leader.
 	routine bool
+	// failure marks a doubt raised by an error, not by silence.
+	failure bool
 }
 
 // parole is a member's way back after an ejection.

@@ -29,7 +29,7 @@ func (c *machine) acquit(now time.Time, m *member) {
 	case m.State == Learner || m.State == Foreign:
 		m.State, m.Reason, m.doubt = Connecting, "has not proven quorum yet", doubt{raised: now, routine: true}
 	}
-	if m.State != Healthy && c.cleared(now, m) {
+	if m.State != Healthy && c.cleared(m) {
 		c.admit(now, m)
 	}
 	// Only a member with quorum can be trusted to name the leader.
@@ -41,7 +41,7 @@ func (c *machine) acquit(now time.Time, m *member) {
 	}
 }
 
-func (c *machine) cleared(now time.Time, m *member) bool {
+func (c *machine) cleared(m *member) bool {
 	if m.proven.IsZero() || m.proven.Before(m.doubt.owed) {
 		return false
 	}
@@ -61,6 +61,9 @@ func (c *machine) admit(now time.Time, m *member) {
 	}
 	if m.State == Suspect && !m.doubt.probed.IsZero() && now.Sub(m.doubt.raised) < 2*stalledAfter && m.doubt.probed.After(c.slackGrown) {
 		c.slack, c.slackGrown = min(max(2*c.currentSlack(now), overdueFloor), maxSlack), now
+	}
+	if m.doubt.failure && m.State == Suspect && m.read.last == success && now.Sub(m.doubt.raised) < stalledAfter {
+		m.excused = now
 	}
 	m.State, m.Reason, m.doubt = Healthy, "", doubt{}
 }

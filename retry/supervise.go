@@ -98,7 +98,7 @@ func (s *supervisor) settle(v *balancer.View) bool {
 	switch plan := s.call.plan; {
 	case listed && m.Silences != s.silences:
 		s.givenUp = "it stopped answering altogether"
-	case s.waitedOutQuorum(v):
+	case s.waitedOutQuorum(v, m):
 		s.givenUp = "no member proves quorum"
 	case plan.kind == Read:
 		return s.hedges < maxHedges && s.tryHedge(v, m)
@@ -119,9 +119,10 @@ func (s *supervisor) settle(v *balancer.View) bool {
 
 // waitedOutQuorum reports whether a call with no deadline has used up its wait in
 // flight. etcd sets no limit on a read that waits for its storage.
-func (s *supervisor) waitedOutQuorum(v *balancer.View) bool {
+func (s *supervisor) waitedOutQuorum(v *balancer.View, m health.Member) bool {
 	c := s.call
-	return c.plan.repeatable() && c.plan.need != balancer.LocalRead && v.Quorum == health.Lost &&
+	servable := c.plan.need == balancer.LocalRead && m.Answering
+	return c.plan.repeatable() && !servable && v.Quorum == health.Lost &&
 		c.givesUp() && s.passed(s.sent, c.cfg.GiveUpAfter)
 }
 

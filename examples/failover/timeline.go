@@ -49,7 +49,7 @@ func (t *timeline) draw() {
 	for _, line := range lines {
 		screen += clearLine + line + "\n"
 	}
-	t.terminal.WriteString(screen + wrapOn)
+	_, _ = t.terminal.WriteString(screen + wrapOn)
 	t.height = len(lines)
 }
 

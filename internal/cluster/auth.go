@@ -53,7 +53,7 @@ func (c *Cluster) AddUser(ctx context.Context, name, password, prefix string) er
 	auth := pb.NewAuthClient(leader.conn)
 	if err = addUserWithRole(ctx, auth, name, password); err == nil && prefix != "" {
 		_, err = auth.RoleGrantPermission(ctx, &pb.AuthRoleGrantPermissionRequest{Name: name, Perm: &authpb.Permission{
-			PermType: authpb.Permission_Type(clientv3.PermReadWrite),
+			PermType: clientv3.PermReadWrite,
 			Key:      []byte(prefix),
 			RangeEnd: []byte(clientv3.GetPrefixRangeEnd(prefix)),
 		}})

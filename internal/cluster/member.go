@@ -64,7 +64,7 @@ func (m *Member) retire() {
 	m.mu.Lock()
 	m.retired = true
 	m.mu.Unlock()
-	m.Kill()
+	_ = m.Kill()
 	m.conn.Close()
 	m.clientRelay.close()
 	m.peerRelay.close()
@@ -184,8 +184,8 @@ func (m *Member) Stop(ctx context.Context) error {
 	}
 	defer p.kill()
 	// These fail only if the process has ended.
-	p.Signal(syscall.SIGTERM)
-	p.thaw()
+	_ = p.Signal(syscall.SIGTERM)
+	_ = p.thaw()
 	ctx, cancel := context.WithTimeout(ctx, waitLimit)
 	defer cancel()
 	select {
@@ -209,7 +209,7 @@ func (m *Member) takeDown() *process {
 // data. It returns once the endpoint accepts connections, without waiting for
 // quorum. Network faults stay in force.
 func (m *Member) Restart(ctx context.Context) error {
-	m.Kill()
+	_ = m.Kill()
 	if err := m.launch("existing"); err != nil {
 		return err
 	}

@@ -54,7 +54,7 @@ func TestPeerCutsFollowTheDirectionOfMessages(t *testing.T) {
 			tc.cut(follower, leader)
 			down, up := tc.name+"/down", tc.name+"/up"
 			must(t, put(ctx, leader, down))
-			put(within(t, silence), follower, up) // unanswered, but applied if it got out
+			_ = put(within(t, silence), follower, up) // unanswered, but applied if it got out
 			expect := func(want bool, m *Member, key string) {
 				if want {
 					eventually(t, "cross the open direction", func(ctx context.Context) error { return holds(ctx, m, key) })

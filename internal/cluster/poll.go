@@ -33,7 +33,7 @@ func poll(ctx context.Context, goal string, try func(context.Context) error) err
 		select {
 		case <-time.After(pollInterval):
 		case <-ctx.Done():
-			return fmt.Errorf("%s: %w (last try: %v)", goal, ctx.Err(), err)
+			return fmt.Errorf("%s: %w (last try: %w)", goal, ctx.Err(), err)
 		}
 	}
 }

@@ -54,7 +54,7 @@ func newLauncher() (*launcher, error) {
 // 128 MB of WAL, twice the size of a container's default /dev/shm.
 func hasRoom(dir string) bool {
 	var fs syscall.Statfs_t
-	return syscall.Statfs(dir, &fs) == nil && uint64(fs.Bavail)*uint64(fs.Bsize) > 4<<30
+	return syscall.Statfs(dir, &fs) == nil && fs.Bavail*uint64(fs.Bsize) > 4<<30
 }
 
 func (l *launcher) close() error {
@@ -97,7 +97,7 @@ func (l *launcher) start(name string, args []string, env ...string) (*process, e
 		p.Process = cmd.Process
 		l.reaper.watch(p.Pid)
 		started <- nil
-		cmd.Wait()
+		_ = cmd.Wait()
 		l.reaper.forget(p.Pid)
 	}()
 	if err := <-started; err != nil {
@@ -123,7 +123,7 @@ func (p *process) alive() bool {
 }
 
 func (p *process) kill() {
-	p.Kill() // fails only if the process has ended
+	_ = p.Kill() // fails only if the process has ended
 	<-p.exited
 }
 

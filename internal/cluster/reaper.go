@@ -41,7 +41,7 @@ func (r *reaper) forget(pid int) { fmt.Fprintln(r.pipe, -pid) }
 
 func (r *reaper) close() {
 	r.pipe.Close()
-	r.cmd.Wait()
+	_ = r.cmd.Wait()
 }
 
 // reap is the body of the reaper process.
@@ -56,7 +56,7 @@ func reap(orders io.Reader, dir string) {
 		}
 	}
 	for pid := range watched {
-		syscall.Kill(pid, syscall.SIGKILL)
+		_ = syscall.Kill(pid, syscall.SIGKILL)
 	}
 	// A dying member can still create a file behind RemoveAll.
 	for try := 0; try < 20 && os.RemoveAll(dir) != nil; try++ {

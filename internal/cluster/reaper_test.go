@@ -28,7 +28,7 @@ func runDoomedParent() {
 		log.Fatal(err)
 	}
 	fmt.Printf("%d %d %q\n", m.process.Pid, c.launcher.reaper.cmd.Process.Pid, c.launcher.dir)
-	io.Copy(io.Discard, os.Stdin)
+	_, _ = io.Copy(io.Discard, os.Stdin)
 	c.Close()
 	os.Exit(1)
 }
@@ -68,7 +68,7 @@ func TestNoChildSurvivesItsParent(t *testing.T) {
 			stdout, err := parent.StdoutPipe()
 			must(t, err)
 			must(t, parent.Start())
-			defer parent.Wait()
+			defer func() { _ = parent.Wait() }()
 			defer stdin.Close()
 
 			var member, reaper int

@@ -109,7 +109,7 @@ func (r *relay) serve(links context.Context, caller *net.TCPConn) {
 	workers.Go(func() {
 		<-ctx.Done()
 		if links.Err() != nil {
-			caller.SetLinger(0) // close with a reset
+			_ = caller.SetLinger(0) // close with a reset
 		}
 		caller.Close()
 	})
@@ -120,7 +120,7 @@ func (r *relay) serve(links context.Context, caller *net.TCPConn) {
 	}
 	target, err := new(net.Dialer).DialContext(ctx, "tcp4", route.target)
 	if err != nil {
-		caller.SetLinger(0)
+		_ = caller.SetLinger(0)
 		return
 	}
 	defer target.Close()

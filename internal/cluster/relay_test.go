@@ -41,7 +41,7 @@ func expectRead(t *testing.T, conn net.Conn, want error) {
 	if want == os.ErrDeadlineExceeded {
 		limit = 50 * time.Millisecond
 	}
-	conn.SetReadDeadline(time.Now().Add(limit))
+	_ = conn.SetReadDeadline(time.Now().Add(limit))
 	if _, err := conn.Read(make([]byte, 1)); !errors.Is(err, want) {
 		t.Fatalf("read: %v, want %v", err, want)
 	}
@@ -49,8 +49,8 @@ func expectRead(t *testing.T, conn net.Conn, want error) {
 
 func TestBlackholeHoldsBytesUntilHeal(t *testing.T) {
 	m, client, server := relayed(t, (*Member).Blackhole)
-	io.WriteString(client, "q")
-	io.WriteString(server, "a")
+	_, _ = io.WriteString(client, "q")
+	_, _ = io.WriteString(server, "a")
 	expectRead(t, server, os.ErrDeadlineExceeded)
 	expectRead(t, client, os.ErrDeadlineExceeded)
 	must(t, m.Heal())
@@ -60,7 +60,7 @@ func TestBlackholeHoldsBytesUntilHeal(t *testing.T) {
 
 func TestBlackholeHidesACloseAndDropsWhatPrecededIt(t *testing.T) {
 	m, client, server := relayed(t, (*Member).Blackhole)
-	io.WriteString(client, "q")
+	_, _ = io.WriteString(client, "q")
 	client.Close()
 	eventually(t, "count the close", func(context.Context) error {
 		if open, total := m.Connections(); open != 0 || total != 1 {
@@ -75,9 +75,9 @@ func TestBlackholeHidesACloseAndDropsWhatPrecededIt(t *testing.T) {
 
 func TestResetLosesWithheldReplies(t *testing.T) {
 	m, client, server := relayed(t, (*Member).DropReplies)
-	io.WriteString(client, "q")
+	_, _ = io.WriteString(client, "q")
 	expectRead(t, server, nil)
-	io.WriteString(server, "a")
+	_, _ = io.WriteString(server, "a")
 	expectRead(t, client, os.ErrDeadlineExceeded)
 	m.ResetConnections()
 	must(t, m.Heal())
@@ -90,7 +90,7 @@ func TestDelayKeepsOrderAndThroughput(t *testing.T) {
 	sent := make([]byte, 8<<20) // 256 reads, so 25 s if each waited its turn
 	rand.Read(sent)
 	began := time.Now()
-	client.Write(sent)
+	_, _ = client.Write(sent)
 	client.Close()
 	got, err := io.ReadAll(server)
 	must(t, err)

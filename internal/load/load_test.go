@@ -60,15 +60,15 @@ func TestVerifyCatchesLyingClients(t *testing.T) {
 	c := startCluster(t, 1)
 	refused, unknown := errors.New("refused"), errors.New("unknown")
 	const put, txn = pb.KV_Put_FullMethodName, pb.KV_Txn_FullMethodName
-	twice := func(send func() error, _ any) error { send(); return send() }
-	denied := func(send func() error, _ any) error { send(); return refused }
+	twice := func(send func() error, _ any) error { _ = send(); return send() }
+	denied := func(send func() error, _ any) error { _ = send(); return refused }
 	for _, tc := range []struct {
 		name, method string
 		tamper       func(send func() error, reply any) error
 		want         error
 	}{
 		{"honest refusal", put, func(func() error, any) error { return refused }, nil},
-		{"lost reply", txn, func(send func() error, _ any) error { send(); return unknown }, nil},
+		{"lost reply", txn, func(send func() error, _ any) error { _ = send(); return unknown }, nil},
 		{"repeated put", put, twice, ErrAppliedTwice},
 		{"repeated swap", txn, twice, ErrDenied},
 		{"denied put", put, denied, ErrDenied},

@@ -41,7 +41,7 @@ func (r *Run) Verify(ctx context.Context, kv clientv3.KV, notApplied func(error)
 		}
 		revisions := applied[write{call.key, call.value}]
 		if err := judge(call, revisions, notApplied); err != nil {
-			violations = append(violations, fmt.Errorf("%w: %v of %s at %s (error: %v) is in the store at revisions %v",
+			violations = append(violations, fmt.Errorf("%w: %v of %s at %s (error: %w) is in the store at revisions %v",
 				err, call.Kind, call.key, call.Start.Format("15:04:05.000"), call.Err, revisions))
 		}
 	}
