@@ -10,8 +10,10 @@ import (
 	"crypto/rand"
 	"encoding/json"
 	"fmt"
+	mathrand "math/rand/v2"
 	"runtime"
 	"sync"
+	"sync/atomic"
 	"time"
 	"weak"
 
@@ -25,7 +27,11 @@ import (
 // Name selects the balancer in a gRPC service config.
 const Name = "outrigger"
 
-func init() { grpcbalancer.Register(&builder{}) }
+func init() {
+	b := &builder{}
+	b.homes.Store(uint64(mathrand.Uint32()))
+	grpcbalancer.Register(b)
+}
 
 // Config configures the pools of a [Binding]. The zero value is usable.
 type Config struct {
@@ -91,6 +97,8 @@ func FastReconnect() grpc.DialOption {
 type builder struct {
 	// bindings maps tickets to weak.Pointer[Binding].
 	bindings sync.Map
+	// homes deals the members out to the streams of this process in turn, from a random start.
+	homes atomic.Uint64
 }
 
 type parsedConfig struct {
@@ -102,8 +110,8 @@ type parsedConfig struct {
 
 func (*builder) Name() string { return Name }
 
-func (*builder) Build(cc grpcbalancer.ClientConn, opts grpcbalancer.BuildOptions) grpcbalancer.Balancer {
-	return &adapter{cc: cc, opts: opts}
+func (b *builder) Build(cc grpcbalancer.ClientConn, opts grpcbalancer.BuildOptions) grpcbalancer.Balancer {
+	return &adapter{builder: b, cc: cc, opts: opts}
 }
 
 func (b *builder) ParseConfig(text json.RawMessage) (serviceconfig.LoadBalancingConfig, error) {
@@ -127,9 +135,10 @@ func (b *builder) ParseConfig(text json.RawMessage) (serviceconfig.LoadBalancing
 // adapter is the balancer as gRPC sees it. The pool comes with the first update,
 // which is the first to bring the configuration.
 type adapter struct {
-	cc   grpcbalancer.ClientConn
-	opts grpcbalancer.BuildOptions
-	pool *Pool
+	builder *builder
+	cc      grpcbalancer.ClientConn
+	opts    grpcbalancer.BuildOptions
+	pool    *Pool
 }
 
 func (a *adapter) UpdateClientConnState(s grpcbalancer.ClientConnState) error {
@@ -138,7 +147,7 @@ func (a *adapter) UpdateClientConnState(s grpcbalancer.ClientConnState) error {
 		if cfg, ok := s.BalancerConfig.(*parsedConfig); ok {
 			binding = cfg.binding
 		}
-		a.pool = newPool(a.cc, a.opts, binding)
+		a.pool = newPool(a.cc, a.opts, binding, func() uint64 { return a.builder.homes.Add(1) })
 	}
 	a.pool.resolved(s.ResolverState)
 	return nil

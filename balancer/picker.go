@@ -82,7 +82,7 @@ func (p picker) pickUndirected(info grpcbalancer.PickInfo) (grpcbalancer.PickRes
 		if subConn := c.ready.Load(); subConn != nil {
 			return grpcbalancer.PickResult{SubConn: *subConn}, nil
 		}
-	} else if err := p.pool.hopeless(info.Ctx, v, route); err != nil {
+	} else if err := p.pool.hopeless(v, route); err != nil {
 		return grpcbalancer.PickResult{}, waitable(status.Convert(err).Message())
 	}
 	return grpcbalancer.PickResult{}, grpcbalancer.ErrNoSubConnAvailable

@@ -33,6 +33,8 @@ type Pool struct {
 	started atomic.Bool
 	// turns rotate calls over the members, one counter for each Need.
 	turns [needs]atomic.Uint64
+	// homeTurn says which member this pool's streams belong on.
+	homeTurn func() uint64
 
 	view atomic.Pointer[View]
 	// conns maps endpoint names to connections. It is replaced, never changed.
@@ -48,8 +50,8 @@ type Pool struct {
 	publishing sync.Mutex
 }
 
-func newPool(cc grpcbalancer.ClientConn, opts grpcbalancer.BuildOptions, binding *Binding) *Pool {
-	p := &Pool{cc: cc, target: opts.Target.String(), binding: binding}
+func newPool(cc grpcbalancer.ClientConn, opts grpcbalancer.BuildOptions, binding *Binding, nextHome func() uint64) *Pool {
+	p := &Pool{cc: cc, target: opts.Target.String(), binding: binding, homeTurn: sync.OnceValue(nextHome)}
 	if binding != nil {
 		p.cfg = binding.cfg
 	}
@@ -76,6 +78,9 @@ func (p *Pool) Start() {
 		p.monitor.Start()
 	}
 }
+
+// Started reports whether the pool probes its members.
+func (p *Pool) Started() bool { return p.started.Load() }
 
 // Snapshot returns what is known of the cluster now.
 func (p *Pool) Snapshot() health.Snapshot { return p.monitor.Snapshot() }

@@ -25,7 +25,7 @@ const (
 	Write
 	// Leader is a Write that only the leader takes.
 	Leader
-	// Stream is a Read that stays open.
+	// Stream is a watch. It keeps to one member, and needs no quorum once that is lost.
 	Stream
 	// Named is about one member, which the caller chose by dialing it alone. Health plays no part.
 	Named
@@ -41,8 +41,20 @@ type Route struct {
 	Need Need
 	// Avoid lists connections to pass over if there are others.
 	Avoid []*Conn
+	// Group keeps streams together: those of one group go to one member.
+	Group uint64
 	// FailFast ends the wait once every endpoint is unreachable.
 	FailFast bool
+}
+
+// FailsFast reports whether a call's options turn wait-for-ready off.
+func FailsFast(opts []grpc.CallOption) (failFast bool) {
+	for _, opt := range opts {
+		if o, ok := opt.(grpc.FailFastCallOption); ok {
+			failFast = o.FailFast
+		}
+	}
+	return failFast
 }
 
 // Choose returns the connection for a call, or nil if the call has to wait.
@@ -67,6 +79,9 @@ func (p *Pool) choose(v *View, r Route) *Conn {
 	}
 	if len(candidates) == 0 {
 		return nil
+	}
+	if r.Need == Stream {
+		return v.home(p.homeTurn()+r.Group, candidates)
 	}
 	turn := p.turns[r.Need].Add(1)
 	if r.Need == Write || r.Need == Leader {
@@ -95,8 +110,11 @@ func (p *Pool) Await(ctx context.Context, r Route) (*Conn, error) {
 	for {
 		v := p.View()
 		var verified <-chan struct{}
+		if v.Leaderless && RequiresLeader(ctx) {
+			return nil, rpctypes.ErrGRPCNoLeader
+		}
 		if c := p.choose(v, r); c == nil {
-			if err := p.hopeless(ctx, v, r); err != nil {
+			if err := p.hopeless(v, r); err != nil {
 				return nil, err
 			}
 		} else if r.Need != Write || c.ProvenSince(fresh) {
@@ -116,12 +134,10 @@ func (p *Pool) Await(ctx context.Context, r Route) (*Conn, error) {
 }
 
 // hopeless returns the error for a call that should not wait.
-func (p *Pool) hopeless(ctx context.Context, v *View, r Route) error {
+func (p *Pool) hopeless(v *View, r Route) error {
 	switch unusable := p.unusable.Load(); {
 	case unusable != nil:
 		return status.Errorf(codes.InvalidArgument, "outrigger: %v", *unusable)
-	case v.Leaderless && RequiresLeader(ctx):
-		return rpctypes.ErrGRPCNoLeader
 	case v.all(health.Learner):
 		return rpctypes.ErrGRPCNotSupportedForLearner
 	case r.FailFast && v.all(health.Unreachable):

@@ -79,12 +79,23 @@ func (v *View) candidates(need Need) []Candidate {
 		return v.healthy
 	case need == Named:
 		return v.connected
-	case need == LocalRead && len(v.answering) > 0:
+	case (need == LocalRead || need == Stream && v.Quorum == health.Lost && !v.all(health.Learner)) && len(v.answering) > 0:
 		return v.answering
 	case need == LocalRead || v.Quorum == health.InDoubt:
 		return v.suspect
 	}
 	return nil
+}
+
+// home returns the same candidate for a turn for as long as that one is fit.
+func (v *View) home(turn uint64, candidates []Candidate) *Conn {
+	members := uint64(len(v.Members))
+	for _, c := range candidates {
+		if c.Endpoint == v.Members[turn%members].Endpoint {
+			return c.conn
+		}
+	}
+	return candidates[rotate(turn/members, candidates)].conn
 }
 
 func (v *View) all(state health.State) bool {

@@ -2,6 +2,7 @@ package client
 
 import (
 	"github.com/outrigger/outrigger/balancer"
+	"github.com/outrigger/outrigger/keepalive"
 	"github.com/outrigger/outrigger/retry"
 )
 
@@ -12,6 +13,8 @@ type Option func(*settings) error
 type settings struct {
 	balancer balancer.Config
 	retry    retry.Config
+	streams  keepalive.Config
+	hooks    Hooks
 }
 
 // WithWaitForever makes a unary call with no deadline wait for a usable member as

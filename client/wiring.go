@@ -9,6 +9,7 @@ import (
 	"google.golang.org/protobuf/types/known/emptypb"
 
 	"github.com/outrigger/outrigger/balancer"
+	"github.com/outrigger/outrigger/keepalive"
 	"github.com/outrigger/outrigger/retry"
 )
 
@@ -29,8 +30,9 @@ type wiringKey struct{}
 
 // session is the state of one connection.
 type session struct {
-	pool   *balancer.Pool
-	caller *retry.Caller
+	pool    *balancer.Pool
+	caller  *retry.Caller
+	streams *keepalive.Streams
 	// login is nil without a user name and password.
 	login *login
 }
@@ -50,6 +52,8 @@ func (w *wiring) newSession(cc *grpc.ClientConn, pool *balancer.Pool) *session {
 		cfg.Credentials = s.login
 	}
 	s.caller = retry.NewCaller(cc, pool, cfg)
+	s.streams = keepalive.NewStreams(cc, s.caller, w.settings.streams)
+	w.settings.hooks.follow(pool)
 	return s
 }
 
@@ -100,14 +104,5 @@ func (w *wiring) stream(ctx context.Context, desc *grpc.StreamDesc, cc *grpc.Cli
 	if err != nil {
 		return nil, err
 	}
-	if s.login != nil {
-		if err := s.login.Refresh(ctx, s.login.Token()); err != nil {
-			return nil, err
-		}
-	}
-	conn, err := s.pool.Await(ctx, balancer.Route{Need: balancer.LocalRead})
-	if err != nil {
-		return nil, err
-	}
-	return streamer(&balancer.Directed{Context: retry.Outgoing(ctx, s.caller.Token(), false), Conn: conn}, desc, cc, method, opts...)
+	return s.streams.Open(ctx, desc, method, streamer, opts...)
 }

@@ -35,7 +35,7 @@ type report struct {
 }
 
 func (c *machine) connected(now time.Time, m *member) {
-	m.connected, m.identified, m.proxy = true, false, false
+	m.connected, m.identified, m.Proxy = true, false, false
 	m.read, m.status, m.ping = probeTrack{}, probeTrack{}, probeTrack{}
 	m.State, m.Reason = Connecting, "connected, no answer yet"
 	// A doubt that no member has settled yet still holds the writes.
@@ -92,9 +92,9 @@ func (c *machine) heard(now time.Time, m *member, h header, provesQuorum bool) {
 	if h.cluster != 0 {
 		m.ClusterID = h.cluster
 	}
-	if h.member != 0 && !m.proxy {
+	if h.member != 0 && !m.Proxy {
 		if m.identified && m.ID != 0 && m.ID != h.member {
-			m.proxy, m.ID = true, 0
+			m.Proxy, m.ID = true, 0
 		} else if m.identified {
 			m.ID = h.member
 		}

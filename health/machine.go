@@ -71,9 +71,7 @@ type member struct {
 	// identified is whether the status probe was answered on this connection.
 	identified bool
 	// voted is whether it ever was, so that ClusterID counts even if it is 0.
-	voted bool
-	// proxy is set once one connection has answered for several members.
-	proxy      bool
+	voted      bool
 	learner    bool
 	leaderless bool
 	streams    int

@@ -187,7 +187,7 @@ func (m *Monitor) publish() {
 	for member, e := range m.endpoints {
 		e.memberID.Store(member.ID)
 		e.clusterID.Store(member.ClusterID)
-		e.proxy.Store(member.proxy)
+		e.proxy.Store(member.Proxy)
 		attentive = attentive || member.State == Suspect
 		if e.verified != nil && (member.State != Healthy || !member.proven.Before(member.wanted)) {
 			close(e.verified)

@@ -94,6 +94,8 @@ type Member struct {
 	Endpoint string
 	// ID is the member's ID. It is 0 if unknown, or if a proxy answers for several members.
 	ID uint64
+	// Proxy is whether one connection has answered for several members.
+	Proxy bool
 	// ClusterID is the cluster that the endpoint last answered for, or 0.
 	ClusterID uint64
 	// State is the verdict, and Reason its cause in plain words.

@@ -62,11 +62,7 @@ func (c *call) run(reply any) error {
 
 // await holds the call until a member is fit for it.
 func (c *call) await(route balancer.Route, since time.Time) (*balancer.Conn, error) {
-	for _, opt := range c.opts {
-		if o, ok := opt.(grpc.FailFastCallOption); ok {
-			route.FailFast = o.FailFast
-		}
-	}
+	route.FailFast = balancer.FailsFast(c.opts)
 	if !c.givesUp() {
 		return c.pool.Await(c.ctx, route)
 	}

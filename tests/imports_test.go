@@ -14,11 +14,12 @@ const module = "github.com/outrigger/outrigger/"
 func TestPackagesKeepToTheirLayers(t *testing.T) {
 	t.Parallel()
 	mayImport := map[string][]string{
-		"health":   nil,
-		"resolver": nil,
-		"balancer": {"health", "resolver"},
-		"retry":    {"health", "balancer"},
-		"client":   {"health", "resolver", "balancer", "retry"},
+		"health":    nil,
+		"resolver":  nil,
+		"balancer":  {"health", "resolver"},
+		"retry":     {"health", "balancer"},
+		"client":    {"health", "resolver", "balancer", "retry", "keepalive"},
+		"keepalive": {"health", "balancer", "retry"},
 	}
 	list := func(args ...string) []string {
 		return strings.Fields(string(must(exec.CommandContext(t.Context(), "go", append([]string{"list"}, args...)...).Output())))

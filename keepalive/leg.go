@@ -1,0 +1,132 @@
+package keepalive
+
+import (
+	"context"
+	"errors"
+	"io"
+
+	"google.golang.org/grpc"
+
+	"github.com/outrigger/outrigger/balancer"
+	"github.com/outrigger/outrigger/health"
+	"github.com/outrigger/outrigger/retry"
+)
+
+// journey is a caller's stream as a succession of legs, each on one member.
+type journey struct {
+	*Streams
+	ctx      context.Context
+	desc     *grpc.StreamDesc
+	method   string
+	streamer grpc.Streamer
+	opts     []grpc.CallOption
+	route    balancer.Route
+
+	// failures and refusals count the legs in a row that failed, and that were refused a token.
+	failures, refusals int
+}
+
+// leg is one gRPC stream to one member.
+type leg struct {
+	grpc.ClientStream
+	ctx    context.Context
+	cancel context.CancelCauseFunc
+
+	conn  *balancer.Conn
+	route balancer.Route
+	token string
+	// member and term are as they stood when the leg opened.
+	member health.Member
+	term   uint64
+	// shunned makes the next leg avoid this member although it may be healthy.
+	shunned bool
+	onEnd   func()
+}
+
+// moveOn ends a leg but not the journey. A cause makes the next leg wait a little.
+type moveOn struct{ cause error }
+
+func (m moveOn) Error() string { return "outrigger: moving the stream" }
+
+// final ends the journey with its error, whatever the table of errors says.
+type final struct{ error }
+
+// open starts the next leg, once a member is fit for it.
+func (j *journey) open() (*leg, error) {
+	for {
+		conn, err := j.pool.Await(j.ctx, j.route)
+		if err != nil {
+			return nil, err
+		}
+		v := j.pool.View()
+		l := &leg{conn: conn, route: j.route, token: j.caller.Token(), term: v.Term}
+		l.member, _ = v.Member(conn)
+		l.ctx, l.cancel = context.WithCancelCause(j.ctx)
+		directed := &balancer.Directed{Context: retry.Outgoing(l.ctx, l.token, false), Conn: conn}
+		if l.ClientStream, err = j.streamer(directed, j.desc, j.cc, j.method, j.opts...); err == nil {
+			return l, nil
+		}
+		l.cancel(nil)
+		if err := j.recover(l, err); err != nil {
+			return nil, err
+		}
+	}
+}
+
+// recover deals with the error that ended a leg. It returns nil if there is to be another.
+func (j *journey) recover(l *leg, err error) error {
+	if ended := j.ended(); ended != nil {
+		return ended
+	}
+	var last final
+	if errors.As(err, &last) {
+		return last.error
+	}
+	j.route.Avoid, j.route.FailFast = nil, false
+	var move moveOn
+	if errors.As(context.Cause(l.ctx), &move) || errors.As(err, &move) {
+		if l.shunned {
+			j.route.Avoid = []*balancer.Conn{l.conn}
+		}
+		if move.cause == nil {
+			return nil
+		}
+		err = move.cause
+	}
+	switch action := retry.RuleFor(err).Action; {
+	case action == retry.LogIn:
+		j.refusals++
+		return j.caller.LogIn(j.ctx, l.token, err, j.refusals)
+	case action == retry.Return && err != io.EOF:
+		return err
+	}
+	l.conn.Failed("a stream failed")
+	j.route.Avoid = []*balancer.Conn{l.conn}
+	if j.failures++; j.failures == 1 {
+		return nil
+	}
+	return j.caller.Backoff(j.ctx, j.failures-1)
+}
+
+// home is the route to the member where the stream belongs when all is well.
+func (l *leg) home() balancer.Route {
+	r := l.route
+	r.Avoid = nil
+	return r
+}
+
+// unfit says why the leg should end, or returns "".
+func (j *journey) unfit(l *leg, v *balancer.View) string {
+	m, listed := v.Member(l.conn)
+	switch {
+	case !listed:
+		return "its endpoint was removed"
+	case m.State == health.Unreachable || m.State == health.Foreign || m.Silences != l.member.Silences:
+		return "its member is " + m.State.String()
+	case m.State.Out() && v.Quorum == health.Proven:
+		return "its member is " + m.State.String()
+	case v.Leaderless && balancer.RequiresLeader(j.ctx):
+		return "no member has a leader"
+	}
+	return ""
+}

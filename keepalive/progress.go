@@ -1,0 +1,122 @@
+package keepalive
+
+import (
+	"github.com/coreos/go-semver/semver"
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+)
+
+// progress is the ledger's account of progress requests. etcd drops one silently
+// whenever a watcher is catching up, so replies cannot be matched to requests.
+type progress struct {
+	// asks and answers count the requests and replies on this leg.
+	asks, answers int
+	// owed is how many replies to pass on to the caller, and tries how often to ask again for them.
+	owed, tries int
+	// hidden is set while a request of the ledger's own may be unanswered.
+	hidden bool
+}
+
+// progressTries bounds the repeats of a caller's request that etcd keeps dropping.
+const progressTries = 8
+
+func (p *progress) restart() {
+	*p = progress{owed: min(p.owed, 1), tries: progressTries}
+}
+
+func (l *ledger) progressRequested() {
+	p := &l.progress
+	if len(l.watches) == 0 && len(l.awaiting) == 0 {
+		return
+	}
+	if p.hidden {
+		// The next reply may predate this request, so the caller needs the one after it too.
+		p.owed, p.hidden = p.owed+1, false
+	}
+	p.owed, p.tries = p.owed+1, progressTries
+	l.askProgress()
+}
+
+// retryProgress asks again for what the caller is owed.
+func (l *ledger) retryProgress() {
+	if p := &l.progress; p.tries == 0 || l.server.proxy {
+		p.owed = 0
+	} else if p.owed > 0 {
+		p.owed, p.tries = 1, p.tries-1
+		l.askProgress()
+	}
+}
+
+// refreshCursors keeps quiet watches ahead of compaction.
+func (l *ledger) refreshCursors() {
+	if l.server.orderedProgress && !l.server.proxy && len(l.live) > 0 {
+		l.progress.hidden = true
+		l.askProgress()
+	}
+}
+
+func (l *ledger) askProgress() {
+	if n := len(l.toServer); n > 0 && l.toServer[n-1].GetProgressRequest() != nil {
+		l.progress.owed = min(l.progress.owed, 2) // one request, not yet sent, serves them all
+		return
+	}
+	l.progress.asks++
+	l.toServer = append(l.toServer, &pb.WatchRequest{RequestUnion: &pb.WatchRequest_ProgressRequest{ProgressRequest: &pb.WatchProgressRequest{}}})
+}
+
+// progressed takes a reply that speaks for every watcher which existed when its
+// request was served. A "created" reply can overtake it, so a watch counts only if
+// the reply is provably the younger.
+func (l *ledger) progressed(resp *pb.WatchResponse) {
+	p, revision := &l.progress, resp.Header.Revision
+	holdsForAll, ambiguous := true, false
+	for _, w := range l.watches {
+		if w.over {
+			continue
+		}
+		covered := w.placed && (revision > w.createdAt || w.asksBefore <= p.answers)
+		if covered && l.server.orderedProgress {
+			w.advance(revision)
+		}
+		holdsForAll = holdsForAll && revision >= w.shown && (covered || revision < w.next)
+		ambiguous = ambiguous || w.placed && !covered
+	}
+	p.answers++
+	p.hidden = false
+	switch {
+	case p.owed == 0:
+	case holdsForAll:
+		p.owed--
+		for _, w := range l.watches {
+			w.shown = max(w.shown, revision)
+		}
+		l.toCaller = append(l.toCaller, resp)
+	case ambiguous:
+		l.askProgress() // each reply brings the count nearer to proof
+	}
+}
+
+// serverTraits is what a leg's server can be trusted with.
+type serverTraits struct {
+	// orderedProgress: a requested progress reply never overtakes events.
+	orderedProgress bool
+	// keepsCompactedDeletes: a watch from exactly the compacted revision sees a deletion at it.
+	keepsCompactedDeletes bool
+	// proxy: etcd's gRPC proxy logs an error for each progress request.
+	proxy bool
+}
+
+// traitsOf reads a server version. A server that hides it is recent: only those
+// restrict Status.
+func traitsOf(version string) serverTraits {
+	if version == "" {
+		return serverTraits{orderedProgress: true, keepsCompactedDeletes: true}
+	}
+	v, err := semver.NewVersion(version)
+	if err != nil {
+		return serverTraits{}
+	}
+	since := func(patch34, patch35 int64) bool {
+		return v.Major > 3 || v.Major == 3 && (v.Minor > 5 || v.Minor == 5 && v.Patch >= patch35 || v.Minor == 4 && v.Patch >= patch34)
+	}
+	return serverTraits{orderedProgress: since(31, 13), keepsCompactedDeletes: since(36, 18)}
+}

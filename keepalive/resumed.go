@@ -1,0 +1,310 @@
+package keepalive
+
+import (
+	"context"
+	"io"
+	"sync"
+	"time"
+
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/metadata"
+	"google.golang.org/grpc/status"
+
+	"github.com/outrigger/outrigger/balancer"
+)
+
+const (
+	// readAhead is how many messages wait for a slow caller before the leg is no
+	// longer read, and gRPC's flow control pushes back on the server.
+	readAhead = 16
+	// maxPending is how many of a caller's requests may lack an answer before SendMsg blocks.
+	maxPending = 1 << 16
+)
+
+// mailbox is what a protocol has to say in each direction.
+type mailbox[Req, Resp any] struct {
+	toServer []*Req
+	toCaller []*Resp
+}
+
+func popFront[T any](queue *[]T) T {
+	var zero T
+	first := (*queue)[0]
+	(*queue)[0] = zero
+	if len(*queue) == 1 {
+		*queue = (*queue)[:0] // keeps the slot, so a queue that stays short never allocates
+	} else {
+		*queue = (*queue)[1:]
+	}
+	return first
+}
+
+// protocol is what differs between watch and lease streams. All but vet run under the stream's lock.
+type protocol[Req, Resp any] interface {
+	box() *mailbox[Req, Resp]
+	// full reports whether the caller must wait before req is taken.
+	full(req *Req) bool
+	request(*Req)
+	// begin queues what a new leg must be told.
+	begin(*leg)
+	// vet may make calls of its own before resp goes to reply.
+	vet(l *leg, resp *Resp, locked func(func())) error
+	reply(*Resp) error
+	// check does what is due. It returns when to be called next, or a reason to leave the leg.
+	check(now time.Time, l *leg, v *balancer.View) (wake time.Time, move string)
+	// wantsCheck reports whether something has come up that check has yet to time.
+	wantsCheck() bool
+	// finished reports whether the stream ends here if the caller has closed its side.
+	finished() bool
+}
+
+type response[Resp any] interface {
+	*Resp
+	GetHeader() *pb.ResponseHeader
+}
+
+// resumed is a stream that the caller sees unbroken, however many legs it takes.
+// One goroutine reads the leg and one supervises it; a third runs while there is
+// something to send.
+type resumed[Req, Resp any, P response[Resp]] struct {
+	journey
+	// handOver moves a response into the caller's message without copying its contents.
+	handOver func(to, from *Resp)
+	// poke wakes the supervisor.
+	poke chan struct{}
+
+	// mu guards the protocol and the fields below. It is taken before the monitor's lock.
+	mu       sync.Mutex
+	protocol protocol[Req, Resp]
+	// leg is nil between legs, and last is the latest there was.
+	leg, last           *leg
+	sending, sendClosed bool
+	senders             sync.WaitGroup
+	err                 error
+	// readable wakes RecvMsg; room wakes the reader of the leg and SendMsg.
+	readable, room sync.Cond
+}
+
+// start opens the first leg, so that its failure is the error of opening the stream.
+func (s *resumed[Req, Resp, P]) start(done func(error)) error {
+	s.readable.L, s.room.L, s.poke = &s.mu, &s.mu, make(chan struct{}, 1)
+	l, err := s.open()
+	if err == nil {
+		s.last = l
+		if s.spawn(func() { done(s.run(l)) }) {
+			return nil
+		}
+		l.cancel(nil)
+		err = s.ended()
+	}
+	done(err)
+	return err
+}
+
+func (s *resumed[Req, Resp, P]) run(l *leg) (err error) {
+	for err == nil {
+		err = s.serve(l)
+		if s.locked(func() { s.leg = nil }); err == errFinished {
+			err = io.EOF
+		} else if err = s.recover(l, err); err == nil {
+			l, err = s.open()
+		}
+	}
+	s.locked(func() {
+		s.err = err
+		s.readable.Broadcast()
+		s.room.Broadcast()
+	})
+	return err
+}
+
+// errFinished ends a stream whose caller has closed its side and had all its answers.
+var errFinished = status.Error(codes.OutOfRange, "outrigger: the stream is finished")
+
+// serve returns the error that ended the leg, once the leg's goroutines have ended too.
+func (s *resumed[Req, Resp, P]) serve(l *leg) error {
+	s.locked(func() {
+		s.leg, s.last = l, l
+		s.protocol.begin(l)
+		s.settle()
+	})
+	var supervisor sync.WaitGroup
+	supervisor.Go(func() { s.supervise(l) })
+	err := s.read(l)
+	s.locked(func() { l.cancel(nil) }) // under the lock, so that no sender starts afterwards
+	supervisor.Wait()
+	s.senders.Wait()
+	if l.onEnd != nil {
+		l.onEnd()
+	}
+	if context.Cause(l.ctx) == errFinished {
+		return errFinished
+	}
+	return err
+}
+
+func (s *resumed[Req, Resp, P]) read(l *leg) error {
+	locked := s.locked
+	for {
+		resp := new(Resp)
+		if err := l.RecvMsg(resp); err != nil {
+			return err
+		}
+		if !l.conn.Heard(P(resp).GetHeader(), false) {
+			return status.Error(codes.Unavailable, "outrigger: the member answers for another cluster")
+		}
+		if err := s.protocol.vet(l, resp, locked); err != nil {
+			return err
+		}
+		s.mu.Lock()
+		err := s.protocol.reply(resp)
+		s.settle()
+		for len(s.protocol.box().toCaller) >= readAhead && l.ctx.Err() == nil && err == nil {
+			s.room.Wait()
+		}
+		s.mu.Unlock()
+		if err != nil {
+			return final{err}
+		}
+		s.failures, s.refusals = 0, 0
+	}
+}
+
+func (s *resumed[Req, Resp, P]) supervise(l *leg) {
+	defer s.locked(s.room.Broadcast)
+	timer := time.NewTimer(time.Hour)
+	defer timer.Stop()
+	for {
+		v := s.pool.View()
+		var wake time.Time
+		move := s.unfit(l, v)
+		if move == "" {
+			s.locked(func() {
+				wake, move = s.protocol.check(time.Now(), l, v)
+				s.settle()
+			})
+		}
+		if move != "" {
+			s.leave(l, move)
+			return
+		}
+		if timer.Stop(); !wake.IsZero() {
+			timer.Reset(time.Until(wake))
+		}
+		select {
+		case <-l.ctx.Done():
+			return
+		case <-v.Changed():
+		case <-s.poke:
+		case <-timer.C:
+		}
+	}
+}
+
+func (s *resumed[Req, Resp, P]) locked(f func()) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	f()
+}
+
+// settle wakes whoever has work after a step of the protocol.
+func (s *resumed[Req, Resp, P]) settle() {
+	box, l := s.protocol.box(), s.leg
+	if len(box.toCaller) > 0 {
+		s.readable.Signal()
+	}
+	s.room.Broadcast()
+	if l == nil || l.ctx.Err() != nil {
+		return
+	}
+	if s.sendClosed && s.protocol.finished() {
+		l.cancel(errFinished)
+		return
+	}
+	if len(box.toServer) > 0 && !s.sending {
+		s.sending = true
+		s.senders.Go(func() { s.flush(l) })
+	}
+	if s.protocol.wantsCheck() {
+		select {
+		case s.poke <- struct{}{}:
+		default:
+		}
+	}
+}
+
+// flush sends on a goroutine of its own, since a leg that is stuck must hold up
+// neither the caller nor its own replacement. Errors reach the reader of the leg.
+func (s *resumed[Req, Resp, P]) flush(l *leg) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for box := s.protocol.box(); len(box.toServer) > 0 && l.ctx.Err() == nil; {
+		req := popFront(&box.toServer)
+		s.mu.Unlock()
+		_ = l.SendMsg(req)
+		s.mu.Lock()
+	}
+	s.sending = false
+}
+
+func (s *resumed[Req, Resp, P]) SendMsg(m any) error {
+	req, ok := m.(*Req)
+	if !ok {
+		return status.Errorf(codes.Internal, "outrigger: %s takes %T, not %T", s.method, req, m)
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for s.err == nil && s.protocol.full(req) {
+		s.room.Wait()
+	}
+	switch {
+	case s.sendClosed:
+		return status.Error(codes.Internal, "SendMsg called after CloseSend")
+	case s.err != nil:
+		return io.EOF
+	}
+	s.protocol.request(req)
+	s.settle()
+	return nil
+}
+
+func (s *resumed[Req, Resp, P]) RecvMsg(m any) error {
+	resp, ok := m.(*Resp)
+	if !ok {
+		return status.Errorf(codes.Internal, "outrigger: %s gives %T, not %T", s.method, resp, m)
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	box := s.protocol.box()
+	for len(box.toCaller) == 0 {
+		if s.err != nil {
+			return s.err
+		}
+		s.readable.Wait()
+	}
+	s.handOver(resp, popFront(&box.toCaller))
+	if len(box.toCaller) == readAhead/2 {
+		s.room.Broadcast()
+	}
+	return nil
+}
+
+func (s *resumed[Req, Resp, P]) CloseSend() error {
+	s.locked(func() {
+		s.sendClosed = true
+		s.settle()
+	})
+	return nil
+}
+
+func (s *resumed[Req, Resp, P]) Context() context.Context { return s.ctx }
+
+func (s *resumed[Req, Resp, P]) latestLeg() (l *leg) {
+	s.locked(func() { l = s.last })
+	return l
+}
+
+func (s *resumed[Req, Resp, P]) Header() (metadata.MD, error) { return s.latestLeg().Header() }
+
+func (s *resumed[Req, Resp, P]) Trailer() metadata.MD { return s.latestLeg().Trailer() }

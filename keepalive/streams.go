@@ -1,0 +1,178 @@
+// Package keepalive makes etcd's streams outlive any member.
+//
+// It works below clientv3, on the gRPC stream. When a member fails, each watch is
+// re-created on another from its own cursor, and unanswered lease renewals are sent
+// again, while the caller sees one unbroken stream.
+package keepalive
+
+import (
+	"context"
+	"io"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"go.uber.org/zap"
+	"google.golang.org/grpc"
+	grpckeepalive "google.golang.org/grpc/keepalive"
+	"google.golang.org/grpc/status"
+
+	"github.com/outrigger/outrigger/balancer"
+	"github.com/outrigger/outrigger/retry"
+)
+
+// Pings returns HTTP/2 ping settings that etcd's enforcement policy accepts. They
+// are a backstop that clears away dead connections; probes find failures far sooner.
+func Pings() grpckeepalive.ClientParameters {
+	return grpckeepalive.ClientParameters{Time: 30 * time.Second, Timeout: 10 * time.Second}
+}
+
+// Config configures [Streams]. The zero value suits generated stubs.
+type Config struct {
+	// HandBackRefusals is for clientv3, which closes a watch without an error if the
+	// server cancels it. When etcd refuses to resume a watch, as after a permission
+	// was revoked, the stream then breaks instead, so that clientv3 resumes its
+	// watches itself and reports the refusal to the one concerned.
+	HandBackRefusals bool
+}
+
+// streamsPerMember is how many watch streams of one connection keep together. Each
+// member that carries one has to be probed, so spreading a few is not worth it.
+const streamsPerMember = 32
+
+// Streams opens the streams of one gRPC connection.
+type Streams struct {
+	cc     *grpc.ClientConn
+	pool   *balancer.Pool
+	caller *retry.Caller
+	kv     pb.KVClient
+	cfg    Config
+
+	watchStreams atomic.Int64
+
+	// mu guards closed, and so orders work.Go before work.Wait.
+	mu     sync.Mutex
+	closed bool
+	work   sync.WaitGroup
+}
+
+// NewStreams returns the streams of cc, whose unary calls go through caller.
+func NewStreams(cc *grpc.ClientConn, caller *retry.Caller, cfg Config) *Streams {
+	s := &Streams{cc: cc, pool: caller.Pool(), caller: caller, kv: pb.NewKVClient(cc), cfg: cfg}
+	s.pool.OnClose(func() {
+		s.mu.Lock()
+		s.closed = true
+		s.mu.Unlock()
+		s.work.Wait()
+	})
+	return s
+}
+
+// spawn runs f on a goroutine that closing the connection waits for.
+func (s *Streams) spawn(f func()) bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if !s.closed {
+		s.work.Go(f)
+	}
+	return !s.closed
+}
+
+// Open starts a stream, using streamer for each of its legs.
+func (s *Streams) Open(ctx context.Context, desc *grpc.StreamDesc, method string, streamer grpc.Streamer, opts ...grpc.CallOption) (grpc.ClientStream, error) {
+	j := journey{Streams: s, ctx: ctx, desc: desc, method: method, streamer: streamer, opts: opts}
+	j.route = balancer.Route{Need: balancer.LocalRead, FailFast: balancer.FailsFast(opts)}
+	switch {
+	case method == pb.Watch_Watch_FullMethodName:
+		return s.openWatch(j)
+	case method == pb.Lease_LeaseKeepAlive_FullMethodName:
+		return openLease(j)
+	case !desc.ClientStreams:
+		stream := &restarted{journey: j}
+		stream.done = stream.own()
+		return stream, nil
+	}
+	conn, err := s.pool.Await(ctx, j.route)
+	if err != nil {
+		return nil, err
+	}
+	return streamer(&balancer.Directed{Context: retry.Outgoing(ctx, s.caller.Token(), false), Conn: conn}, desc, s.cc, method, opts...)
+}
+
+func (s *Streams) openWatch(j journey) (grpc.ClientStream, error) {
+	j.route.Need, j.route.Group = balancer.Stream, uint64(s.watchStreams.Add(1)-1)/streamsPerMember
+	stream := &resumed[pb.WatchRequest, pb.WatchResponse, *pb.WatchResponse]{
+		journey:  j,
+		protocol: &watchProtocol{ledger: newLedger(s.cfg.HandBackRefusals), streams: s},
+		handOver: func(to, from *pb.WatchResponse) {
+			to.Header, to.WatchId, to.Events, to.Fragment = from.Header, from.WatchId, from.Events, from.Fragment
+			to.Created, to.Canceled, to.CancelReason, to.CompactRevision = from.Created, from.Canceled, from.CancelReason, from.CompactRevision
+			to.ProtoReflect().SetUnknown(from.ProtoReflect().GetUnknown())
+		},
+	}
+	done := stream.own()
+	if err := stream.start(func(err error) { s.watchStreams.Add(-1); done(err) }); err != nil {
+		return nil, err
+	}
+	return stream, nil
+}
+
+// openLease routes like a write: the leader serves every renewal anyway.
+func openLease(j journey) (grpc.ClientStream, error) {
+	j.route.Need = balancer.Write
+	stream := &resumed[pb.LeaseKeepAliveRequest, pb.LeaseKeepAliveResponse, *pb.LeaseKeepAliveResponse]{
+		journey:  j,
+		protocol: &leaseProtocol{},
+		handOver: func(to, from *pb.LeaseKeepAliveResponse) { to.Header, to.ID, to.TTL = from.Header, from.ID, from.TTL },
+	}
+	if err := stream.start(stream.own()); err != nil {
+		return nil, err
+	}
+	return stream, nil
+}
+
+// own gives the journey a context that also ends with the connection, and takes
+// over the options that must fire once, not once per leg. done ends the journey.
+func (j *journey) own() (done func(error)) {
+	var finishers []func(error)
+	j.opts = slices.DeleteFunc(slices.Clone(j.opts), func(opt grpc.CallOption) bool {
+		o, ok := opt.(grpc.OnFinishCallOption)
+		if ok {
+			finishers = append(finishers, o.OnFinish)
+		}
+		return ok
+	})
+	ctx, cancel := context.WithCancel(j.ctx)
+	j.ctx = ctx
+	unhook := context.AfterFunc(j.pool.Context(), cancel)
+	context.AfterFunc(ctx, func() { unhook() })
+	return func(err error) {
+		cancel()
+		if err == io.EOF {
+			err = nil
+		}
+		for _, finish := range finishers {
+			finish(err)
+		}
+		finishers = nil
+	}
+}
+
+// ended returns the error for a journey whose caller or connection is gone, or nil.
+func (j *journey) ended() error {
+	switch {
+	case j.pool.Context().Err() != nil:
+		return grpc.ErrClientConnClosing //nolint:staticcheck // the value that gRPC itself returns
+	case j.ctx.Err() != nil:
+		return status.FromContextError(j.ctx.Err()).Err()
+	}
+	return nil
+}
+
+// leave ends a leg so that the journey goes on elsewhere.
+func (j *journey) leave(l *leg, why string) {
+	j.pool.Logger().Debug("moving an etcd stream", zap.String("method", j.method), zap.String("from", l.conn.Name()), zap.String("reason", why))
+	l.cancel(moveOn{})
+}
