@@ -267,9 +267,14 @@ func (l *ledger) refused(w *watch, resp *pb.WatchResponse) error {
 // ended handles a watch that the server has ended, as a rule for compaction.
 func (l *ledger) ended(w *watch, resp *pb.WatchResponse) {
 	l.unplace(w) // etcd keeps a compacted watcher, and it mutes all progress
-	// If only the overlap is compacted, nothing is missing. But at exactly that
-	// revision, old servers have lost deletions, and all have lost previous values.
-	if w.overlap && resp.GetCompactRevision() == w.next && l.server.keepsCompactedDeletes && !w.request.GetPrevKv() {
+	// If only what the caller has had is compacted, nothing is missing. But at exactly
+	// the cursor, old servers have lost deletions, and all have lost previous values.
+	compacted := resp.GetCompactRevision()
+	if compacted != 0 && compacted < w.next {
+		l.place(w)
+		return
+	}
+	if compacted == w.next && w.overlap && l.server.keepsCompactedDeletes && !w.request.GetPrevKv() {
 		w.overlap = false
 		l.place(w)
 		return
