@@ -60,7 +60,7 @@ func BenchmarkFalseAlarms(b *testing.B) {
 			cfg := configFor(c)
 			cfg.Logger = zap.New(core)
 			cli := connect(b, cfg)
-			run := must(load.Start(b.Context(), cli, load.Config{}))
+			run := must(load.Start(b.Context(), cli, load.Config{NoWatch: true, Leases: -1}))
 			defer run.Close()
 
 			before, start, calls := requestsServed(b, c), time.Now(), 0

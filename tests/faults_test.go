@@ -25,6 +25,9 @@ type faultRun struct {
 	comeback time.Duration
 	// elected is whether the term moved.
 	elected bool
+	// watchLag is the worst of three watches, one of which began on each member.
+	watchLag   time.Duration
+	leasesLost int
 }
 
 // awaitCalls waits until a further n calls have ended.
@@ -40,12 +43,16 @@ func awaitCalls(tb testing.TB, run *load.Run, n int) {
 }
 
 // underFault runs the standard load through a fault that lasts for the given number
-// of calls, heals it, and checks the writes against the keys' versions.
+// of calls, heals it, and checks the writes and the watches' events against
+// the keys' versions.
 func underFault(tb testing.TB, c *cluster.Cluster, cli *clientv3.Client, fault cluster.Fault, calls int, gauge *load.Gauge) faultRun {
 	tb.Helper()
 	ctx := tb.Context()
 	run := must(load.Start(ctx, cli, load.Config{}))
 	defer run.Close()
+	require.NoError(tb, run.WatchEveryMember(bounded(tb), len(c.Members()), func() (*clientv3.Client, error) {
+		return connect(tb, configFor(c)), nil
+	}))
 	awaitCalls(tb, run, 100)
 
 	term := client.Health(cli).Term
@@ -59,6 +66,7 @@ func underFault(tb testing.TB, c *cluster.Cluster, cli *clientv3.Client, fault c
 
 	require.NoError(tb, run.Verify(bounded(tb), c.Admin(), notApplied))
 	r.Summary = run.Summary(time.Time{}, time.Time{})
+	r.watchLag, r.leasesLost = run.WatchLag(time.Time{}, time.Time{}), run.LeasesLost(time.Time{}, time.Time{})
 	if gauge != nil {
 		r.gap = gauge.Gap(start, time.Time{})
 	}
@@ -110,8 +118,11 @@ func BenchmarkFaults(b *testing.B) {
 			assert.LessOrEqual(b, r.Get.Slowest, limit, "slowest Get")
 			assert.LessOrEqual(b, max(r.Put.Failed, r.Swap.Failed), 3, "failed writes of one kind")
 			assert.LessOrEqual(b, r.comeback, 2*time.Second, "comeback")
+			assert.LessOrEqual(b, r.watchLag, time.Second, "watch lag")
+			assert.Zero(b, r.leasesLost, "leases lost")
 			report(b, map[string]float64{
 				"failed": float64(r.Failed), "slowest-get-ms": ms(r.Get.Slowest), "gap-ms": ms(r.gap), "comeback-ms": ms(r.comeback),
+				"watch-lag-ms": ms(r.watchLag), "leases-lost": float64(r.leasesLost),
 			})
 		})
 	}

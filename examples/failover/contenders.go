@@ -53,7 +53,10 @@ type runner struct {
 }
 
 func (c contender) start(ctx context.Context, endpoints []string) (*runner, error) {
-	cli, err := c.connect(clientv3.Config{Endpoints: endpoints, Logger: zap.NewNop()})
+	connect := func() (*clientv3.Client, error) {
+		return c.connect(clientv3.Config{Endpoints: endpoints, Logger: zap.NewNop()})
+	}
+	cli, err := connect()
 	if err != nil {
 		return nil, err
 	}
@@ -62,7 +65,12 @@ func (c contender) start(ctx context.Context, endpoints []string) (*runner, erro
 		cli.Close()
 		return nil, err
 	}
-	return &runner{contender: c, cli: cli, load: run}, nil
+	r := &runner{contender: c, cli: cli, load: run}
+	if err := run.WatchEveryMember(ctx, len(endpoints), connect); err != nil {
+		r.close()
+		return nil, err
+	}
+	return r, nil
 }
 
 func (r *runner) close() {

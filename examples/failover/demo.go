@@ -44,7 +44,8 @@ type event struct {
 func runDemo(ctx context.Context, opts options, out io.Writer) (err error) {
 	d := &demo{options: opts}
 	fmt.Fprintf(out, "Starting 3 etcd members on loopback. This takes about %.0f s.\n", d.planned().Seconds())
-	fmt.Fprintf(out, "Each client: 100 Get/s, 50 Put/s, 50 compare-and-swap/s, %.0f s deadlines.\n\n", deadline.Seconds())
+	fmt.Fprintf(out, "Each client: 100 Get/s, 50 Put/s, 50 compare-and-swap/s, %.0f s deadlines,\n", deadline.Seconds())
+	fmt.Fprint(out, "ten 5 s leases, and a watch that starts on each member.\n\n")
 	if d.cluster, err = cluster.Start(ctx, cluster.Config{Size: 3}); err != nil {
 		return err
 	}
@@ -131,7 +132,7 @@ func (d *demo) verify(ctx context.Context, out io.Writer) error {
 			return fmt.Errorf("checking the writes of %s: %w", r.name, err)
 		}
 	}
-	fmt.Fprintln(out, "Checked from key versions: no write applied twice, no acknowledged write lost.")
+	fmt.Fprintln(out, "Checked from key versions: no write applied twice, no acknowledged write lost,\nno event lost or repeated.")
 	return nil
 }
 

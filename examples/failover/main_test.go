@@ -45,7 +45,7 @@ func TestPipedDemoEndsWithATable(t *testing.T) {
 	if err := runDemo(t.Context(), opts, &out); err != nil {
 		t.Fatal(err)
 	}
-	table := regexp.MustCompile(`(?m)^follower-frozen .* clientv3 +\d+ .*\n +Outrigger +\d+ +0 `)
+	table := regexp.MustCompile(`(?m)^follower-frozen .* clientv3 +\d+ .*\n +Outrigger +\d+ +0 .*s +\d+\n`)
 	if text := out.String(); !table.MatchString(text) || strings.Contains(text, "\x1b") {
 		t.Errorf("want plain text with a table, got:\n%s", text)
 	}

@@ -30,6 +30,8 @@ func columns() []column {
 		{"failed", func(r result) string { return strconv.Itoa(r.calls.Failed) }},
 		{"worst read", func(r result) string { return brief(r.calls.Get.Slowest) }},
 		{"worst write", func(r result) string { return brief(max(r.calls.Put.Slowest, r.calls.Swap.Slowest)) }},
+		{"watch lag", func(r result) string { return brief(r.runner.load.WatchLag(r.round.start, r.round.end)) }},
+		{"leases lost", func(r result) string { return strconv.Itoa(r.runner.load.LeasesLost(r.round.start, r.round.end)) }},
 	}
 }
 
@@ -55,6 +57,7 @@ func printTable(out io.Writer, d *demo) {
 	}
 	table.Flush()
 	fmt.Fprintln(out, "\netcd gap: the longest time that no member served a read. No client can beat it.")
+	fmt.Fprintln(out, "watch lag: the longest time from a write's acknowledgement to its event.")
 }
 
 func brief(d time.Duration) string {

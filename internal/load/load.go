@@ -1,6 +1,6 @@
 // Package load puts a steady workload on an etcd client and judges the result:
-// which calls failed, how long they took, and whether every write was applied
-// as often as the client said.
+// which calls failed, how long they took, whether every write was applied
+// as often as the client said, and how a watch and some leases fared.
 //
 // The workload is an open loop. Calls start on schedule however many are
 // stuck, so a stall counts against every call that it would have hit.
@@ -28,6 +28,10 @@ type Config struct {
 	Gets, Puts, Swaps int
 	// Deadline limits each call; 5 s if zero.
 	Deadline time.Duration
+	// Leases is the number of 5 s leases kept alive: 10 if zero, none if negative.
+	Leases int
+	// NoWatch leaves out the watch over the run's keys.
+	NoWatch bool
 }
 
 // A Run is a workload in progress, and afterwards its record. Its methods are
@@ -41,12 +45,19 @@ type Run struct {
 	stopPacing, abortCalls context.CancelFunc
 	workers                sync.WaitGroup
 
-	mu    sync.Mutex // guards calls
-	calls []Call     // in order of Start
+	// The watches and leases outlast Stop, so that late events still arrive.
+	open       context.Context
+	endWatches context.CancelFunc
+	watchers   sync.WaitGroup
+	leases     *Leases
+
+	mu      sync.Mutex // guards the fields below
+	calls   []Call     // in order of Start
+	watches []*watch
 }
 
 // Start creates the keys that the workload needs and sets it going. The context
-// bounds only the start; the workload runs until Stop or Close.
+// bounds only the start; the calls go on until Stop, and the rest until Close.
 func Start(ctx context.Context, cli *clientv3.Client, cfg Config) (*Run, error) {
 	cfg.Prefix = cmp.Or(cfg.Prefix, "load/"+rand.Text()+"/")
 	cfg.Gets, cfg.Puts, cfg.Swaps = cmp.Or(cfg.Gets, 100), cmp.Or(cfg.Puts, 50), cmp.Or(cfg.Swaps, 50)
@@ -59,6 +70,9 @@ func Start(ctx context.Context, cli *clientv3.Client, cfg Config) (*Run, error) 
 	}
 
 	r := &Run{cfg: cfg, cli: cli, idleKeys: keys}
+	if err := r.startStreams(ctx); err != nil {
+		return nil, fmt.Errorf("start load: %w", err)
+	}
 	calling, abortCalls := context.WithCancel(context.WithoutCancel(ctx))
 	pacing, stopPacing := context.WithCancel(calling)
 	r.abortCalls, r.stopPacing = abortCalls, stopPacing
@@ -73,6 +87,34 @@ func Start(ctx context.Context, cli *clientv3.Client, cfg Config) (*Run, error) 
 	}
 	return r, nil
 }
+
+func (r *Run) startStreams(ctx context.Context) (err error) {
+	if r.leases, err = HoldLeases(ctx, r.cli, r.leasePrefix(), cmp.Or(r.cfg.Leases, 10)); err != nil {
+		return err
+	}
+	r.open, r.endWatches = context.WithCancel(context.WithoutCancel(ctx))
+	if r.cfg.NoWatch {
+		return nil
+	}
+	w, err := r.openWatch(ctx, r.cli)
+	if err != nil {
+		r.closeStreams()
+		return err
+	}
+	r.watches = []*watch{w}
+	return nil
+}
+
+func (r *Run) closeStreams() {
+	r.endWatches()
+	r.watchers.Wait()
+	r.leases.Close()
+}
+
+func (r *Run) leasePrefix() string { return r.cfg.Prefix + "lease/" }
+
+// LeasesLost is [Leases.Lost] for the run's leases. Verify audits them.
+func (r *Run) LeasesLost(from, to time.Time) int { return r.leases.Lost(from, to) }
 
 // pace calls tick once per interval. Unlike a ticker, it makes up for ticks
 // that it was too late for.
@@ -93,10 +135,11 @@ func (r *Run) Stop() {
 	r.abortCalls()
 }
 
-// Close is Stop without the patience: calls in flight are cancelled, and fail.
+// Close ends the whole workload. Calls in flight are cancelled, and fail.
 func (r *Run) Close() {
 	r.abortCalls()
 	r.workers.Wait()
+	r.closeStreams()
 }
 
 func (r *Run) call(ctx context.Context, kind Kind) {

@@ -4,7 +4,9 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"maps"
 	"slices"
+	"strings"
 
 	"go.etcd.io/etcd/api/v3/mvccpb"
 	clientv3 "go.etcd.io/etcd/client/v3"
@@ -24,7 +26,8 @@ type write struct{ key, value string }
 // read through kv. It checks that no write was applied twice, that each
 // acknowledged write was applied at the revision reported, and that no write
 // was applied which the client denied: a Swap that took its else branch, or a
-// call whose error satisfies notApplied, which may be nil.
+// call whose error satisfies notApplied, which may be nil. It also checks that
+// each watch delivered every write once and in order.
 //
 // Heal the cluster first, and do not compact it during the run.
 func (r *Run) Verify(ctx context.Context, kv clientv3.KV, notApplied func(error) bool) error {
@@ -33,8 +36,17 @@ func (r *Run) Verify(ctx context.Context, kv clientv3.KV, notApplied func(error)
 	if err != nil {
 		return fmt.Errorf("read the history of %s: %w", r.cfg.Prefix, err)
 	}
+	maps.DeleteFunc(applied, func(w write, _ []int64) bool { return strings.HasPrefix(w.key, r.leasePrefix()) })
+	if err := r.leases.Audit(ctx, kv); err != nil {
+		return err
+	}
 	const shown = 10
 	var violations []error
+	for _, w := range r.allWatches() {
+		if err := w.verify(ctx, applied); err != nil {
+			violations = append(violations, fmt.Errorf("watch created on member %x: %w", w.member, err))
+		}
+	}
 	for _, call := range r.calls {
 		if call.Kind == Get {
 			continue
