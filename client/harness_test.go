@@ -30,9 +30,11 @@ type rig struct {
 	cli                     *clientv3.Client
 }
 
-func simulate(t *testing.T, test func(*rig)) {
+func simulate(t *testing.T, test func(*rig)) { simulateWith(t, fake.Config{}, test) }
+
+func simulateWith(t *testing.T, cfg fake.Config, test func(*rig)) {
 	synctest.Test(t, func(t *testing.T) {
-		c := fake.New(t, fake.Config{})
+		c := fake.New(t, cfg)
 		test(&rig{T: t, cluster: c, leader: c.Members[0], follower: c.Members[1], other: c.Members[2], cfg: c.ClientConfig()})
 	})
 }

@@ -92,6 +92,9 @@ func (p *leaseProtocol) check(now time.Time, l *leg, v *balancer.View) (wake tim
 	if p.timing = len(p.unanswered) > 0; !p.timing {
 		return time.Time{}, ""
 	}
+	if len(p.toCaller) > readAhead/2 {
+		p.waitingSince = now // the leg may be unread because of a slow caller, which is not the member's fault
+	}
 	patience := l.conn.Patience(health.SmallWrite)
 	if overdue := p.waitingSince.Add(2 * patience); now.Before(overdue) {
 		return overdue, ""

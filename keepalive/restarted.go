@@ -24,6 +24,8 @@ type restarted struct {
 	request   any
 	leg       *leg
 	committed atomic.Bool
+	// err is what ended the stream.
+	err error
 }
 
 func (s *restarted) SendMsg(m any) error {
@@ -89,7 +91,7 @@ func (s *restarted) RecvMsg(m any) error {
 	if s.leg == nil {
 		return status.Error(codes.Internal, "RecvMsg called before the request was sent")
 	}
-	for {
+	for s.err == nil {
 		err := s.leg.RecvMsg(m)
 		if err == nil {
 			s.committed.Store(true)
@@ -107,11 +109,11 @@ func (s *restarted) RecvMsg(m any) error {
 		case s.ended() != nil:
 			err = s.ended()
 		}
-		if err != nil {
+		if s.err = err; err != nil {
 			s.done(err)
-			return err
 		}
 	}
+	return s.err
 }
 
 func (*restarted) CloseSend() error { return nil }

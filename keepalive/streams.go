@@ -92,6 +92,7 @@ func (s *Streams) Open(ctx context.Context, desc *grpc.StreamDesc, method string
 	case !desc.ClientStreams:
 		stream := &restarted{journey: j}
 		stream.done = stream.own()
+		context.AfterFunc(stream.ctx, func() { stream.done(stream.ended()) }) // the caller need not read to the end
 		return stream, nil
 	}
 	conn, err := s.pool.Await(ctx, j.route)
@@ -148,15 +149,17 @@ func (j *journey) own() (done func(error)) {
 	j.ctx = ctx
 	unhook := context.AfterFunc(j.pool.Context(), cancel)
 	context.AfterFunc(ctx, func() { unhook() })
+	var once sync.Once
 	return func(err error) {
-		cancel()
 		if err == io.EOF {
 			err = nil
 		}
-		for _, finish := range finishers {
-			finish(err)
-		}
-		finishers = nil
+		once.Do(func() {
+			cancel()
+			for _, finish := range finishers {
+				finish(err)
+			}
+		})
 	}
 }
 

@@ -106,11 +106,8 @@ func earliest(first time.Time, others ...time.Time) time.Time {
 }
 
 func (p *watchProtocol) vet(l *leg, resp *pb.WatchResponse, locked func(func())) error {
-	switch {
-	case !resp.GetCreated():
+	if !resp.GetCreated() {
 		return nil
-	case resp.GetCanceled():
-		return p.vetRefusal(l, resp)
 	}
 	var seen *pb.ResponseHeader
 	var key []byte
@@ -121,9 +118,21 @@ func (p *watchProtocol) vet(l *leg, resp *pb.WatchResponse, locked func(func()))
 			lastAwaited = len(p.awaiting) == 1
 		}
 	})
-	if lastAwaited {
-		p.refusals = 0
+	var err error
+	if resp.GetCanceled() {
+		err = p.vetRefusal(l, resp)
+	} else {
+		err = p.vetHistory(l, resp, seen, key, locked)
 	}
+	if err == nil && lastAwaited {
+		// Creates that waited together share one verdict on the login. Later ones get their own.
+		p.refusals, p.loginFailure = 0, nil
+	}
+	return err
+}
+
+// vetHistory ends the stream if the cluster, and not just this member, is behind what was seen.
+func (p *watchProtocol) vetHistory(l *leg, resp *pb.WatchResponse, seen *pb.ResponseHeader, key []byte, locked func(func())) error {
 	h := resp.GetHeader()
 	// etcd's proxy leaves the revision out when a watch from "now" joins another.
 	undated := h.GetRevision() == 0
@@ -132,6 +141,10 @@ func (p *watchProtocol) vet(l *leg, resp *pb.WatchResponse, locked func(func()))
 	}
 	// The member may just lag. A linearizable read cannot.
 	present, err := p.readPresent(l.ctx, key)
+	if status.Code(err) == codes.PermissionDenied {
+		// This member has yet to hear of a revocation, which must end one watch and not the stream.
+		err = status.Error(codes.Unavailable, "outrigger: the member's permissions are out of date")
+	}
 	if err != nil {
 		return moveOn{err}
 	}

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"path/filepath"
 	"time"
 
 	"go.etcd.io/etcd/api/v3/authpb"
@@ -22,6 +23,8 @@ const (
 	RootUser     = "root"
 	RootPassword = "root-password"
 )
+
+func (c *Cluster) jwtKeyFile() string { return filepath.Join(c.launcher.dir, "jwt.key") }
 
 // EnableAuth creates root and turns authentication on. The cluster's methods
 // and its Admin client keep working.

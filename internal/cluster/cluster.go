@@ -3,8 +3,10 @@ package cluster
 import (
 	"cmp"
 	"context"
+	"crypto/rand"
 	"errors"
 	"fmt"
+	"os"
 	"slices"
 	"strings"
 	"sync"
@@ -25,6 +27,8 @@ type Config struct {
 	TLS bool
 	// ClientCertAuth makes members demand a client certificate. It implies TLS.
 	ClientCertAuth bool
+	// JWT, if set, makes auth tokens JWTs that last this long, in place of simple tokens.
+	JWT time.Duration
 	// Flags go last on each member's command line, so they override defaults.
 	Flags []string
 }
@@ -33,13 +37,14 @@ type Config struct {
 // use, except that Close must come last. Those that wait give up when their
 // context ends, or after a minute.
 type Cluster struct {
-	cfg      Config
-	launcher *launcher
-	ca       *authority // nil without TLS
-	peers    *peerNetwork
-	admin    *clientv3.Client
-	token    atomic.Pointer[string] // root's, once auth is on
-	named    atomic.Int32           // members named so far
+	cfg        Config
+	launcher   *launcher
+	ca         *authority // nil without TLS
+	peers      *peerNetwork
+	admin      *clientv3.Client
+	token      atomic.Pointer[string] // root's, once auth is on
+	named      atomic.Int32           // members named so far
+	generation atomic.Int32           // goes into the cluster ID
 
 	mu       sync.Mutex // guards the fields below
 	members  []*Member
@@ -77,6 +82,11 @@ func (c *Cluster) boot(ctx context.Context) (err error) {
 			return err
 		}
 	}
+	if c.cfg.JWT > 0 {
+		if err := os.WriteFile(c.jwtKeyFile(), []byte(rand.Text()), 0o600); err != nil {
+			return err
+		}
+	}
 	members := make([]*Member, c.cfg.Size)
 	for i := range members {
 		if members[i], err = c.newMember(); err != nil {
@@ -84,17 +94,7 @@ func (c *Cluster) boot(ctx context.Context) (err error) {
 		}
 	}
 	c.members = members
-	for _, m := range members {
-		if err := m.launch("new"); err != nil {
-			return err
-		}
-	}
-	for _, m := range members {
-		if err := m.openEndpoint(ctx); err != nil {
-			return err
-		}
-	}
-	if err := c.WaitHealthy(ctx); err != nil {
+	if err := c.launchAll(ctx); err != nil {
 		return err
 	}
 	if len(members) > 1 && !slices.ContainsFunc(members, func(m *Member) bool { return m.peerRelay.accepted.Load() > 0 }) {
@@ -115,6 +115,22 @@ func (c *Cluster) boot(ctx context.Context) (err error) {
 	}
 	c.onClose(func() { c.admin.Close() })
 	return nil
+}
+
+// launchAll starts every member, and waits until all serve.
+func (c *Cluster) launchAll(ctx context.Context) error {
+	members := c.Members()
+	for _, m := range members {
+		if err := m.launch("new"); err != nil {
+			return err
+		}
+	}
+	for _, m := range members {
+		if err := m.openEndpoint(ctx); err != nil {
+			return err
+		}
+	}
+	return c.WaitHealthy(ctx)
 }
 
 // Close kills the members and removes their data. Further calls do nothing.

@@ -117,7 +117,7 @@ func (m *Member) flags(clusterState string) []string {
 	initial := c.describeMembers(func(m *Member) string { return m.Name + "=" + m.peerURL() })
 	flags := []string{
 		"--name=" + m.Name,
-		"--data-dir=" + filepath.Join(c.launcher.dir, m.Name),
+		"--data-dir=" + m.dataDir(),
 		"--listen-client-urls=" + m.DirectEndpoint(),
 		"--advertise-client-urls=" + m.Endpoint(),
 		"--listen-peer-urls=http://" + m.peerPort.addr(),
@@ -125,7 +125,7 @@ func (m *Member) flags(clusterState string) []string {
 		"--listen-metrics-urls=http://" + m.metricsPort.addr(),
 		"--initial-cluster=" + strings.Join(initial, ","),
 		"--initial-cluster-state=" + clusterState,
-		"--initial-cluster-token=" + filepath.Base(c.launcher.dir),
+		fmt.Sprintf("--initial-cluster-token=%s-%d", filepath.Base(c.launcher.dir), c.generation.Load()),
 		"--logger=zap",
 		"--strict-reconfig-check=false", // or membership is fixed for the first 5 s
 		"--bcrypt-cost=4",
@@ -133,6 +133,9 @@ func (m *Member) flags(clusterState string) []string {
 	if c.launcher.linked {
 		// The WAL is still flushed to the kernel, so SIGKILL loses nothing.
 		flags = append(flags, "--unsafe-no-fsync")
+	}
+	if c.cfg.JWT > 0 {
+		flags = append(flags, fmt.Sprintf("--auth-token=jwt,sign-method=HS256,priv-key=%s,ttl=%v", c.jwtKeyFile(), c.cfg.JWT))
 	}
 	return slices.Concat(flags, m.tlsFlags(), c.cfg.Flags)
 }

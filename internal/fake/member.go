@@ -2,6 +2,7 @@ package fake
 
 import (
 	"context"
+	"sync/atomic"
 	"time"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
@@ -57,6 +58,7 @@ type Member struct {
 	cluster  *Cluster
 	server   *grpc.Server
 	listener *bufconn.Listener
+	watches  atomic.Int64
 
 	// The rest is guarded by cluster.mu.
 	clusterID uint64

@@ -28,7 +28,11 @@ func (s *services) Txn(ctx context.Context, r *pb.TxnRequest) (*pb.TxnResponse, 
 	if err := await(ctx); err != nil {
 		return nil, err
 	}
+	before := s.store.Revision()
 	resp, revision := s.store.apply(r)
+	if revision != before {
+		s.member.cluster.change(func() {}) // wakes the watches
+	}
 	resp.Header = s.member.Header(revision)
 	return resp, nil
 }

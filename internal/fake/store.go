@@ -10,13 +10,14 @@ import (
 	"go.etcd.io/etcd/api/v3/mvccpb"
 )
 
-// Store holds the latest version of each key. It keeps no history, and ignores
+// Store holds the latest version of each key. Only watches see its history: it ignores
 // the options of a read that sort, limit or go back in time.
 type Store struct {
 	// mu guards the fields below. A KeyValue never changes once stored.
 	mu       sync.Mutex
 	revision int64
 	keys     map[string]*mvccpb.KeyValue
+	puts     []*mvccpb.KeyValue
 }
 
 func newStore() *Store { return &Store{revision: 1, keys: map[string]*mvccpb.KeyValue{}} }
@@ -61,6 +62,7 @@ func (s *Store) txn(r *pb.TxnRequest, next int64) *pb.TxnResponse {
 				Key: put.Key, Value: put.Value, Lease: put.Lease,
 				CreateRevision: cmp.Or(old.GetCreateRevision(), next), ModRevision: next, Version: old.GetVersion() + 1,
 			}
+			s.puts = append(s.puts, s.keys[string(put.Key)])
 			out.Response = &pb.ResponseOp_ResponsePut{ResponsePut: &pb.PutResponse{}}
 		case *pb.RequestOp_RequestDeleteRange:
 			kvs := s.find(op.RequestDeleteRange.Key, op.RequestDeleteRange.RangeEnd)

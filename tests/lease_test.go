@@ -1,0 +1,104 @@
+package tests
+
+import (
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/require"
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	clientv3 "go.etcd.io/etcd/client/v3"
+	"go.etcd.io/etcd/client/v3/concurrency"
+
+	"github.com/outrigger/outrigger/internal/cluster"
+)
+
+const leaseTTL = 5
+
+// expectRenewals requires that a lease is renewed n more times. Four take longer than its TTL.
+func expectRenewals(t *testing.T, renewals <-chan *clientv3.LeaseKeepAliveResponse, n int) (last *clientv3.LeaseKeepAliveResponse) {
+	t.Helper()
+	for len(renewals) > 0 {
+		<-renewals
+	}
+	for range n {
+		last = <-renewals // clientv3 closes the channel after a TTL without a reply
+		require.NotNil(t, last, "the lease was lost")
+	}
+	return last
+}
+
+func TestSessionOutlivesTheMemberThatRenewsIt(t *testing.T) {
+	t.Parallel()
+	blackhole := func(m *cluster.Member) error { m.Blackhole(); return nil }
+	for name, tc := range map[string]struct {
+		// onFollower moves the leadership away from the stream's member, and hitLeader follows it.
+		onFollower, hitLeader bool
+		fault                 func(*cluster.Member) error
+	}{
+		"leader blackholed":   {fault: blackhole},
+		"follower blackholed": {onFollower: true, fault: blackhole},
+		// The leader is never thawed: on waking it may revoke leases, which no client can prevent.
+		"leader frozen":                   {fault: (*cluster.Member).Freeze},
+		"leader frozen behind a follower": {onFollower: true, hitLeader: true, fault: (*cluster.Member).Freeze},
+	} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			c := startCluster(t, cluster.Config{})
+			cli := connect(t, configFor(c))
+			session := must(concurrency.NewSession(cli, concurrency.WithTTL(leaseTTL)))
+			defer session.Orphan()
+			must(cli.Put(bounded(t), "k", "v", clientv3.WithLease(session.Lease())))
+			renewals := must(cli.KeepAlive(t.Context(), session.Lease()))
+			victim := memberOf(t, c, expectRenewals(t, renewals, 1).GetMemberId())
+			if tc.onFollower {
+				demote(t, c, victim)
+			}
+			if tc.hitLeader {
+				victim = must(c.Leader(t.Context()))
+			}
+			require.NoError(t, tc.fault(victim))
+
+			expectRenewals(t, renewals, 4)
+			require.Len(t, must(cli.Get(bounded(t), "k")).Kvs, 1)
+			select {
+			case <-session.Done():
+				require.Fail(t, "the session ended")
+			default:
+			}
+		})
+	}
+}
+
+func TestKeepAliveOnceMoves(t *testing.T) {
+	t.Parallel()
+	c := startCluster(t, cluster.Config{})
+	cli := connect(t, configFor(c))
+	lease := must(cli.Grant(bounded(t), leaseTTL)).ID
+	victim := memberOf(t, c, must(cli.KeepAliveOnce(bounded(t), lease)).GetMemberId())
+	victim.Blackhole()
+	resp, err := cli.KeepAliveOnce(bounded(t), lease)
+	require.NoError(t, err)
+	require.EqualValues(t, leaseTTL, resp.TTL)
+	require.NotEqual(t, victim.ID(), resp.GetMemberId())
+}
+
+func TestSlowReaderOfRenewalsIsNotTakenForASlowMember(t *testing.T) {
+	t.Parallel()
+	const renewals = 40
+	c := startCluster(t, cluster.Config{Size: 1})
+	cli := connect(t, configFor(c))
+	lease := must(cli.Grant(bounded(t), 2)).ID
+	stream := must(pb.NewLeaseClient(cli.ActiveConnection()).LeaseKeepAlive(bounded(t)))
+	for range renewals {
+		require.NoError(t, stream.Send(&pb.LeaseKeepAliveRequest{ID: int64(lease)}))
+	}
+	// Renewals that were sent again and again would keep the lease alive.
+	eventually(t, "the lease expires", func() bool {
+		time.Sleep(50 * time.Millisecond)
+		return must(cli.TimeToLive(bounded(t), lease)).TTL < 0
+	})
+	for range renewals {
+		require.EqualValues(t, 2, must(stream.Recv()).GetTTL())
+	}
+	require.EqualValues(t, 1, must(c.Members()[0].Metric(t.Context(), "grpc_server_started_total", "grpc_method=LeaseKeepAlive")), "streams opened")
+}
