@@ -146,7 +146,8 @@ func (s *resumed[Req, Resp, P]) serve(l *leg) error {
 
 func (s *resumed[Req, Resp, P]) read(l *leg) error {
 	locked := s.locked
-	for {
+	var room bool
+	for locked(func() { room = s.awaitRoom(l) }); room; {
 		resp := new(Resp)
 		if err := l.RecvMsg(resp); err != nil {
 			return err
@@ -160,15 +161,26 @@ func (s *resumed[Req, Resp, P]) read(l *leg) error {
 		s.mu.Lock()
 		err := s.protocol.reply(resp)
 		s.settle()
-		for len(s.protocol.box().toCaller) >= readAhead && l.ctx.Err() == nil && err == nil {
-			s.room.Wait()
-		}
+		room = err == nil && s.awaitRoom(l)
 		s.mu.Unlock()
 		if err != nil {
 			return final{err}
 		}
 		s.failures, s.refusals = 0, 0
 	}
+	return status.FromContextError(l.ctx.Err()).Err()
+}
+
+// awaitRoom returns false if the leg ends before the caller makes room. What gRPC still
+// holds of that leg is then dropped, or each move would add to the backlog.
+func (s *resumed[Req, Resp, P]) awaitRoom(l *leg) bool {
+	for len(s.protocol.box().toCaller) >= readAhead {
+		if l.ctx.Err() != nil {
+			return false
+		}
+		s.room.Wait()
+	}
+	return true
 }
 
 func (s *resumed[Req, Resp, P]) supervise(l *leg) {

@@ -56,7 +56,9 @@ func TestSessionOutlivesTheMemberThatRenewsIt(t *testing.T) {
 			if tc.hitLeader {
 				victim = must(c.Leader(t.Context()))
 			}
+			second := must(cli.Grant(bounded(t), leaseTTL)).ID
 			require.NoError(t, tc.fault(victim))
+			must(cli.KeepAlive(t.Context(), second)) // puts a renewal on the stream before any election
 
 			expectRenewals(t, renewals, 4)
 			require.Len(t, must(cli.Get(bounded(t), "k")).Kvs, 1)

@@ -382,7 +382,11 @@ func TestSlowConsumerPushesBack(t *testing.T) {
 	expectEvents(t, witness, revisions...)
 	require.Less(t, tap.watchEvents.Load(), int64(writes/2), "events taken off the wire for a caller that reads none")
 
+	taken := tap.watchEvents.Load()
 	require.NoError(t, home.Kill())
+	awaitState(t, cli, home, health.Unreachable)
+	must(cli.Get(bounded(t), "k"))
+	require.Equal(t, taken, tap.watchEvents.Load(), "a move adds to the backlog")
 	var got []int64
 	for len(got) < writes {
 		for _, e := range must(stream.Recv()).GetEvents() {
