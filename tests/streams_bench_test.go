@@ -6,7 +6,6 @@ import (
 	"runtime"
 	"slices"
 	"strconv"
-	"strings"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -80,58 +79,70 @@ func BenchmarkWatchesMove(b *testing.B) {
 	i := slices.IndexFunc(members, func(m *cluster.Member) bool { return m.ID() == a.member })
 	require.NoError(b, c.MoveLeader(bounded(b), members[(i+1)%len(members)]))
 	writer := connect(b, clientv3.Config{Endpoints: []string{members[(i+1)%len(members)].Endpoint()}})
-	must(writer.Put(bounded(b), "moved", "before"))
-	a.await(b, 1)
 	carried := must(members[i].Metric(bounded(b), "etcd_debugging_mvcc_watcher_total"))
 	require.GreaterOrEqual(b, int(carried), *movedWatches, "watches on the victim")
 
 	start := time.Now()
 	require.NoError(b, members[i].Freeze())
 	must(writer.Put(bounded(b), "moved", "during"))
-	a.await(b, 2)
+	a.await(b, 1)
 	took := time.Since(start)
 
 	require.NoError(b, c.Heal(bounded(b)))
 	must(writer.Put(bounded(b), "moved", "after"))
-	a.await(b, 3)
+	a.await(b, 2)
 	// One stream's close is far quicker than a cancellation for each watch.
 	require.NoError(b, cli.Close())
-	a.dismiss(b, 3)
+	a.dismiss(b, 2)
 	assert.Less(b, took, 2*time.Second*time.Duration(max(*movedWatches, 10_000))/10_000)
 	report(b, map[string]float64{"move-ms": ms(took)})
 }
 
 // BenchmarkThousandLeases keeps 1,000 leases of 5 s alive through a fault.
 func BenchmarkThousandLeases(b *testing.B) {
-	for _, fault := range cluster.Faults() {
-		if _, kind, _ := strings.Cut(fault.Name, "-"); !slices.Contains([]string{"killed", "frozen", "isolated"}, kind) {
-			continue
-		}
-		b.Run(fault.Name, func(b *testing.B) {
-			c := startCluster(b, cluster.Config{})
-			// Renewals start on the leader, so for a follower's fault it then steps down.
-			require.NoError(b, c.MoveLeader(bounded(b), c.Members()[0]))
-			cli := connect(b, configFor(c))
-			leases := must(load.HoldLeases(bounded(b), cli, "leases/", 1000))
-			defer leases.Close()
-			if !fault.Leader {
-				require.NoError(b, c.MoveLeader(bounded(b), c.Members()[1]))
-			}
-			renewer := renewingMember(b, cli)
-			require.Equal(b, must(fault.Inject(b.Context(), c)).ID(), renewer, "the renewals were not on the victim")
-
-			time.Sleep(time.Duration(*faultSeconds) * time.Second)
-			require.NoError(b, leases.Audit(bounded(b), cli))
-			during := leases.Lost(time.Time{}, time.Time{})
-			require.NoError(b, c.Heal(bounded(b)))
-			renewingMember(b, cli)
-			require.NoError(b, leases.Audit(bounded(b), cli))
-			after := leases.Lost(time.Time{}, time.Time{}) - during
-			assert.Zero(b, during, "leases lost during the fault")
-			assert.Zero(b, after, "leases lost on healing")
-			report(b, map[string]float64{"lost-during": float64(during), "lost-on-healing": float64(after)})
+	for _, fault := range []struct {
+		name   string
+		inject func(*cluster.Member) error
+	}{
+		{"killed", (*cluster.Member).Kill},
+		{"frozen", (*cluster.Member).Freeze},
+		{"isolated", func(m *cluster.Member) error { m.Isolate(); return nil }},
+	} {
+		b.Run("follower-"+fault.name, func(b *testing.B) {
+			leasesUnderFault(b, true, func(_, renewer *cluster.Member) error { return fault.inject(renewer) })
 		})
+		hitLeader := func(leader, _ *cluster.Member) error { return fault.inject(leader) }
+		b.Run("leader-"+fault.name, func(b *testing.B) { leasesUnderFault(b, false, hitLeader) })
+		b.Run("leader-"+fault.name+"-behind-follower", func(b *testing.B) { leasesUnderFault(b, true, hitLeader) })
 	}
+}
+
+func leasesUnderFault(b *testing.B, onFollower bool, inject func(leader, renewer *cluster.Member) error) {
+	c := startCluster(b, cluster.Config{})
+	leader := must(c.Leader(bounded(b)))
+	renewer := leader
+	if onFollower {
+		renewer = must(c.Follower(bounded(b)))
+	}
+	// Renewals start on the leader, so a follower has to lead for a moment.
+	require.NoError(b, c.MoveLeader(bounded(b), renewer))
+	cli := connect(b, configFor(c))
+	leases := must(load.HoldLeases(bounded(b), cli, "leases/", 1000))
+	defer leases.Close()
+	require.NoError(b, c.MoveLeader(bounded(b), leader))
+	require.Equal(b, renewer.ID(), renewingMember(b, cli), "the member that renews")
+	require.NoError(b, inject(leader, renewer))
+
+	time.Sleep(time.Duration(*faultSeconds) * time.Second)
+	require.NoError(b, leases.Audit(bounded(b), cli))
+	during := leases.Lost(time.Time{}, time.Time{})
+	require.NoError(b, c.Heal(bounded(b)))
+	renewingMember(b, cli)
+	require.NoError(b, leases.Audit(bounded(b), cli))
+	after := leases.Lost(time.Time{}, time.Time{}) - during
+	assert.Zero(b, during, "leases lost during the fault")
+	assert.Zero(b, after, "leases lost on healing")
+	report(b, map[string]float64{"lost-during": float64(during), "lost-on-healing": float64(after)})
 }
 
 // renewingMember waits for a renewal on the client's one lease stream, and says who answered.
