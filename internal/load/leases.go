@@ -60,7 +60,7 @@ func (l *Leases) grant(ctx context.Context) (clientv3.LeaseID, error) {
 func (l *Leases) keep(ctx context.Context, id clientv3.LeaseID) {
 	for ctx.Err() == nil {
 		if renewals, err := l.cli.KeepAlive(ctx, id); err == nil {
-			for range renewals { //nolint:revive // only the closing matters
+			for range renewals { // only the closing matters
 			}
 		}
 		if ctx.Err() == nil {
