@@ -124,7 +124,8 @@ func TestRefusalsSurfaceAsInClientv3(t *testing.T) {
 			must(c.Admin().RoleGrantPermission(bounded(t), appUser, "lent", "", clientv3.PermissionType(clientv3.PermRead)))
 			require.NoError(t, c.WaitHealthy(t.Context()))
 			cli, tap := connectTapped(t, user)
-			user.Logger = zap.NewNop()
+			// clientv3 gives up if its watch reaches another member before its token does.
+			user.Logger, user.Endpoints = zap.NewNop(), c.Endpoints()[:1]
 			stock := must(clientv3.New(user))
 			defer stock.Close()
 			refusal := expectEnd(t, stock.Watch(t.Context(), "secret"))

@@ -91,8 +91,11 @@ func TestSlowReaderOfRenewalsIsNotTakenForASlowMember(t *testing.T) {
 	cli := connect(t, configFor(c))
 	lease := must(cli.Grant(bounded(t), 2)).ID
 	stream := must(pb.NewLeaseClient(cli.ActiveConnection()).LeaseKeepAlive(bounded(t)))
-	for range renewals {
+	for i := range 1 + renewals {
 		require.NoError(t, stream.Send(&pb.LeaseKeepAliveRequest{ID: int64(lease)}))
+		if i == 0 {
+			must(stream.Recv()) // until the stream is up, renewals of one lease are merged
+		}
 	}
 	// Renewals that were sent again and again would keep the lease alive.
 	eventually(t, "the lease expires", func() bool {
