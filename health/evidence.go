@@ -125,7 +125,7 @@ func (c *machine) readDone(now time.Time, m *member, r report) {
 
 	took := now.Sub(r.sent)
 	switch {
-	case m.parole.serving && took > c.grace(m):
+	case m.parole.serving && took > c.grace(m)-graceFloor/2:
 		m.parole.promptSince = time.Time{}
 		if m.parole.late++; m.parole.late > 1 && m.State.ejected() {
 			m.State, m.Reason = Slow, "answers far later than the other members"

@@ -5,8 +5,9 @@ import "time"
 const (
 	// streamInterval is how stale the proof of a member that carries streams may get.
 	streamInterval = 450 * time.Millisecond
-	// probationInterval paces the probes of a member that is proving itself.
-	probationInterval = 200 * time.Millisecond
+	// probationInterval paces the probes of a member that is proving itself. With the
+	// time that each may take, it leaves no room for a stall that would eject it again.
+	probationInterval = 75 * time.Millisecond
 	// statusInterval paces the local questions to a member that proves nothing.
 	statusInterval = time.Second
 	// bystanderInterval paces the probes of learners and foreign endpoints.

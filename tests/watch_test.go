@@ -208,7 +208,7 @@ func TestProgressThenABreakRepeatsNothing(t *testing.T) {
 	cli := connect(t, configFor(c))
 	watch, carrier := watchOn(t.Context(), t, c, cli, "k")
 	var seen int64
-	for round := range 40 {
+	for round := range 200 {
 		revision := write(t, c.Admin(), "k", 1)[0]
 		require.NoError(t, cli.RequestProgress(t.Context()))
 		if round%2 == 0 {
