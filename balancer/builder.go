@@ -11,6 +11,7 @@ import (
 	"encoding/json"
 	"fmt"
 	mathrand "math/rand/v2"
+	"net"
 	"runtime"
 	"sync"
 	"sync/atomic"
@@ -39,6 +40,15 @@ type Config struct {
 	Logger *zap.Logger
 	// IdleProbeInterval, if set, is the longest that a member goes unprobed.
 	IdleProbeInterval time.Duration
+	// Policy chooses among healthy members. The default is [Default].
+	Policy Policy
+	// ClusterID, if set, is the only cluster to serve.
+	ClusterID uint64
+	// DNS and DNSRefresh are as in the resolver's Config.
+	DNS        *net.Resolver
+	DNSRefresh time.Duration
+	// FollowMembership keeps the given endpoints when auto-sync brings the advertised ones.
+	FollowMembership bool
 }
 
 // Binding carries a [Config] to the balancers of any number of gRPC connections.

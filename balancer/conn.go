@@ -12,6 +12,7 @@ import (
 	grpcresolver "google.golang.org/grpc/resolver"
 
 	"github.com/outrigger/outrigger/health"
+	"github.com/outrigger/outrigger/resolver"
 )
 
 // reconnectSpread is the window in which the clients of a lost connection dial again.
@@ -21,7 +22,11 @@ const reconnectSpread = 100 * time.Millisecond
 type Conn struct {
 	*health.Endpoint
 
+	// InFlight counts the unary calls that await an answer.
+	InFlight atomic.Int64
+
 	pool    *Pool
+	target  resolver.Target
 	name    string
 	address grpcresolver.Address
 	// ready holds the SubConn while it can carry calls.
@@ -30,6 +35,8 @@ type Conn struct {
 	// The rest is guarded by pool.mu.
 	subConn   grpcbalancer.SubConn
 	reconnect *time.Timer
+	// unresolved is set while DNS has given nothing to dial.
+	unresolved bool
 }
 
 // Name is the endpoint as the snapshot lists it.
@@ -40,6 +47,11 @@ func (c *Conn) dial() {
 	//nolint:staticcheck // only SubConns with several addresses are deprecated
 	subConn, err := c.pool.cc.NewSubConn([]grpcresolver.Address{c.address}, grpcbalancer.NewSubConnOptions{
 		StateListener: func(s grpcbalancer.SubConnState) {
+			if s.ConnectivityState == connectivity.TransientFailure {
+				// The name may have a new address.
+				c.pool.roster.discovery.Hurry()
+				c.pool.cc.ResolveNow(grpcresolver.ResolveNowOptions{})
+			}
 			c.pool.mu.Lock()
 			defer c.pool.mu.Unlock()
 			if c.subConn == subConn {

@@ -1,6 +1,27 @@
 package balancer
 
-import "slices"
+import (
+	"slices"
+	"time"
+)
+
+// Policy chooses among the members that are fit for a call. Health, hedging and write
+// safety apply under every policy: it is never shown a member that is out, and is not
+// asked while a write has to wait.
+type Policy interface {
+	// Pick returns an index into candidates, which is not empty and must not be changed
+	// or kept. It is called concurrently, for every call, and must not block.
+	Pick(call Call, candidates []Candidate) int
+}
+
+// Call is what a [Policy] knows of a call.
+type Call struct {
+	// Need is [Read], [LocalRead], [Write] or [Stream].
+	Need Need
+	// Turn counts the calls with this need. For a stream it is steady instead: the index of
+	// the candidate that spreads streams best. A stream moves, in time, to the one picked for it.
+	Turn uint64
+}
 
 // Candidate is a member that is fit for a call.
 type Candidate struct {
@@ -15,12 +36,85 @@ type Candidate struct {
 	conn *Conn
 }
 
-// writerOr returns the index of the writer, or else takes turns.
-func writerOr(turn uint64, candidates []Candidate) int {
+// Latency is the usual duration of a small read on the member.
+func (c Candidate) Latency() time.Duration { return c.conn.Latency() }
+
+// InFlight is the number of this client's unary calls that the member has yet to answer.
+func (c Candidate) InFlight() int { return int(c.conn.InFlight.Load()) }
+
+// Default sends writes to the leader, and reads to each member in turn.
+func Default() Policy { return leaderWrites{} }
+
+// RoundRobin sends every call, writes too, to each member in turn. A follower's failure
+// can then leave a write's outcome unknown, which under [Default] only the leader's can.
+func RoundRobin() Policy { return roundRobin{} }
+
+// LeaderOnly sends every call to the leader.
+func LeaderOnly() Policy { return leaderOnly{} }
+
+// LeastLatency sends writes to the leader, and keeps reads and watches on the nearest
+// member until the calls in flight there make another quicker.
+func LeastLatency() Policy { return leastLatency{} }
+
+// Pinned holds one connection, for fleets so large that one per member is too many. It
+// dials the other endpoints only at the start and when its member gives cause for doubt.
+func Pinned() Policy { return pinned{} }
+
+type roundRobin struct{}
+
+func (roundRobin) Pick(call Call, candidates []Candidate) int { return rotate(call.Turn, candidates) }
+
+// pinned has nothing to choose: its pool offers one candidate.
+type pinned struct{ roundRobin }
+
+type leaderOnly struct{}
+
+func (leaderOnly) Pick(call Call, candidates []Candidate) int {
 	if i := slices.IndexFunc(candidates, func(c Candidate) bool { return c.Writer }); i >= 0 {
 		return i
 	}
-	return rotate(turn, candidates)
+	return rotate(call.Turn, candidates)
+}
+
+type leaderWrites struct{}
+
+func (leaderWrites) Pick(call Call, candidates []Candidate) int {
+	if call.Need == Write {
+		return leaderOnly{}.Pick(call, candidates)
+	}
+	return rotate(call.Turn, candidates)
+}
+
+type leastLatency struct{}
+
+// exploreEvery is how rarely a read goes to a far member, to keep its latency known.
+const exploreEvery = 128
+
+// Pick is the power of two choices, of which the first is always the nearest member.
+// Two random ones among three would send a third of all reads out of the zone.
+func (leastLatency) Pick(call Call, candidates []Candidate) int {
+	if call.Need == Write {
+		return leaderOnly{}.Pick(call, candidates)
+	}
+	nearest, other := 0, rotate(call.Turn, candidates)
+	for i, c := range candidates {
+		if c.Latency() < candidates[nearest].Latency() {
+			nearest = i
+		}
+	}
+	cost := func(i int) time.Duration { return candidates[i].Latency() * time.Duration(candidates[i].InFlight()+1) }
+	switch {
+	case call.Need == Stream:
+		// A margin keeps streams from chasing noise.
+		if candidates[other].Latency() < 2*candidates[nearest].Latency()+time.Millisecond {
+			return other
+		}
+	case call.Turn%exploreEvery == 0:
+		return rotate(call.Turn/exploreEvery, candidates)
+	case cost(other) < cost(nearest):
+		return other
+	}
+	return nearest
 }
 
 func rotate(turn uint64, candidates []Candidate) int { return int(turn % uint64(len(candidates))) }

@@ -2,12 +2,10 @@ package balancer
 
 import (
 	"context"
-	"errors"
-	"fmt"
-	"maps"
 	"math/rand/v2"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	"go.uber.org/zap"
 	grpcbalancer "google.golang.org/grpc/balancer"
@@ -25,6 +23,12 @@ type Pool struct {
 	cfg     Config
 	monitor *health.Monitor
 	journal journal
+	roster  roster
+	// seedsAside is whether the roster leaves out a seed.
+	seedsAside atomic.Bool
+	// pin is nil unless the policy is [Pinned].
+	pin    *pin
+	chores sync.WaitGroup
 
 	ctx    context.Context
 	cancel context.CancelFunc
@@ -65,7 +69,19 @@ func newPool(cc grpcbalancer.ClientConn, opts grpcbalancer.BuildOptions, binding
 	}
 	p.conns.Store(&map[string]*Conn{})
 	p.view.Store(newView(health.Snapshot{}, nil))
-	p.monitor = health.NewMonitor(health.Config{OnChange: p.publish, IdleInterval: p.cfg.IdleProbeInterval})
+	p.monitor = health.NewMonitor(health.Config{OnChange: p.publish, IdleInterval: p.cfg.IdleProbeInterval, ClusterID: p.cfg.ClusterID})
+	p.roster.proxied = map[string]grpcresolver.Address{}
+	p.roster.discovery = resolver.NewDiscovery(resolver.Config{
+		DNS: p.cfg.DNS, Refresh: p.cfg.DNSRefresh, TLS: resolver.UsesTLS(opts.DialCreds),
+		KeepNames: opts.Dialer != nil || opts.Target.URL.Scheme == resolver.Scheme,
+	}, p.setTargets)
+	if p.cfg.Policy == nil {
+		p.cfg.Policy = Default()
+	}
+	if _, ok := p.cfg.Policy.(pinned); ok {
+		p.pin = &pin{timer: time.AfterFunc(time.Hour, p.applyPin)}
+		p.pin.timer.Stop()
+	}
 	if binding != nil {
 		binding.offer(p)
 	}
@@ -91,6 +107,12 @@ func (p *Pool) View() *View { return p.view.Load() }
 // SetToken lets probes use the client's auth token.
 func (p *Pool) SetToken(token string) { p.monitor.SetToken(token) }
 
+// Revision returns the highest revision in any reply so far.
+func (p *Pool) Revision() int64 { return p.monitor.Revision() }
+
+// Rewind lowers [Pool.Revision], once the cluster's history is known to have gone back.
+func (p *Pool) Rewind(revision int64) { p.monitor.Rewind(revision) }
+
 // Context ends when the gRPC connection closes.
 func (p *Pool) Context() context.Context { return p.ctx }
 
@@ -110,86 +132,6 @@ func (p *Pool) OnClose(f func()) {
 	}
 }
 
-// resolved takes a new endpoint list from the gRPC resolver.
-func (p *Pool) resolved(state grpcresolver.State) {
-	addresses, err := usableAddresses(state)
-	if err != nil {
-		p.cfg.Logger.Warn("ignoring unusable etcd endpoints", zap.Error(err))
-	}
-	if len(addresses) > 0 {
-		p.unusable.Store(nil)
-		p.setAddresses(addresses)
-		return
-	}
-	// An empty list is a mistake, and would strand a client that works.
-	if err == nil {
-		err = errors.New("the endpoint list is empty")
-	}
-	if len(*p.conns.Load()) == 0 {
-		p.unusable.Store(&err)
-		p.publish(health.Snapshot{})
-	}
-}
-
-// namedAddress is an address and the name under which the snapshot lists it.
-type namedAddress struct {
-	name    string
-	address grpcresolver.Address
-}
-
-// usableAddresses cleans what clientv3's resolver passes on, such as the arguments of SetEndpoints.
-func usableAddresses(state grpcresolver.State) (usable []namedAddress, err error) {
-	for i, endpoint := range state.Endpoints {
-		for _, address := range endpoint.Addresses {
-			if address.Attributes != nil { // an HTTP proxy's address, with the real one hidden in it
-				usable = append(usable, namedAddress{fmt.Sprintf("%s#%d", address.Addr, i+1), address})
-				continue
-			}
-			parsed, parseErr := resolver.Parse(address.Addr)
-			err = errors.Join(err, parseErr)
-			for _, e := range parsed {
-				if e.Address == address.Addr && address.ServerName != "" {
-					e.ServerName = address.ServerName
-				}
-				usable = append(usable, namedAddress{e.Address, grpcresolver.Address{Addr: e.Address, ServerName: e.ServerName}})
-			}
-		}
-	}
-	return usable, err
-}
-
-func (p *Pool) setAddresses(addresses []namedAddress) {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	if p.ctx.Err() != nil {
-		return
-	}
-	wanted := map[string]bool{}
-	for _, a := range addresses {
-		wanted[a.name] = true
-		if (*p.conns.Load())[a.name] == nil {
-			c := &Conn{pool: p, name: a.name, address: a.address}
-			c.Endpoint = p.monitor.Add(a.name, c.redial)
-			p.editConns(func(conns map[string]*Conn) { conns[a.name] = c })
-			c.dial()
-		}
-	}
-	for name, c := range *p.conns.Load() {
-		if !wanted[name] {
-			// Remove publishes a picker, which wakes a call that picked c as it hung up.
-			c.hangUp()
-			c.Remove()
-			p.editConns(func(conns map[string]*Conn) { delete(conns, name) })
-		}
-	}
-}
-
-func (p *Pool) editConns(edit func(map[string]*Conn)) {
-	conns := maps.Clone(*p.conns.Load())
-	edit(conns)
-	p.conns.Store(&conns)
-}
-
 // publish turns a snapshot into the view that calls are routed by.
 func (p *Pool) publish(s health.Snapshot) {
 	p.publishing.Lock()
@@ -197,6 +139,12 @@ func (p *Pool) publish(s health.Snapshot) {
 	view := newView(s, *p.conns.Load())
 	if p.started.Load() {
 		p.journal.record(s)
+	}
+	if p.pin != nil {
+		p.narrow(view)
+	}
+	if s.Quorum == health.Lost && p.seedsAside.Swap(false) {
+		p.chores.Go(p.recallSeeds)
 	}
 	close(p.view.Swap(view).changed)
 	p.cc.UpdateState(grpcbalancer.State{ConnectivityState: view.connectivity(), Picker: picker{p}})
@@ -211,6 +159,11 @@ func (p *Pool) close() {
 	onClose := p.onClose
 	p.mu.Unlock()
 	p.monitor.Close()
+	p.roster.discovery.Close()
+	p.chores.Wait()
+	if p.pin != nil {
+		p.pin.timer.Stop()
+	}
 	p.binding.forget(p)
 	for _, f := range onClose {
 		f()

@@ -45,6 +45,8 @@ type Route struct {
 	Group uint64
 	// FailFast ends the wait once every endpoint is unreachable.
 	FailFast bool
+	// Resuming marks a stream that has been served before, and waits out anything that may pass.
+	Resuming bool
 }
 
 // FailsFast reports whether a call's options turn wait-for-ready off.
@@ -80,14 +82,20 @@ func (p *Pool) choose(v *View, r Route) *Conn {
 	if len(candidates) == 0 {
 		return nil
 	}
-	if r.Need == Stream {
-		return v.home(p.homeTurn()+r.Group, candidates)
+	call, policy := Call{Need: r.Need}, p.cfg.Policy
+	switch r.Need {
+	case Stream:
+		call.Turn = uint64(v.home(p.homeTurn()+r.Group, candidates))
+	case Leader:
+		policy = leaderOnly{}
+	case Named:
+		policy = roundRobin{}
+		fallthrough
+	default:
+		call.Turn = p.turns[r.Need].Add(1)
 	}
-	turn := p.turns[r.Need].Add(1)
-	if r.Need == Write || r.Need == Leader {
-		return candidates[writerOr(turn, candidates)].conn
-	}
-	return candidates[rotate(turn, candidates)].conn
+	// A policy's index out of range is wrapped, which is kinder than a panic in every call.
+	return candidates[rotate(uint64(policy.Pick(call, candidates)), candidates)].conn
 }
 
 // Alternative is like [Pool.Choose], but returns nil rather than a connection to avoid.
@@ -138,6 +146,10 @@ func (p *Pool) hopeless(v *View, r Route) error {
 	switch unusable := p.unusable.Load(); {
 	case unusable != nil:
 		return status.Errorf(codes.InvalidArgument, "outrigger: %v", *unusable)
+	case r.Resuming:
+	case v.distrusted():
+		// Not Unavailable, on which clientv3 would try again for ever.
+		return status.Errorf(codes.FailedPrecondition, "outrigger: TLS verification fails on every endpoint: %v", v)
 	case v.all(health.Learner):
 		return rpctypes.ErrGRPCNotSupportedForLearner
 	case r.FailFast && v.all(health.Unreachable):

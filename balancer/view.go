@@ -2,6 +2,7 @@ package balancer
 
 import (
 	"slices"
+	"strings"
 
 	"google.golang.org/grpc/connectivity"
 
@@ -87,15 +88,20 @@ func (v *View) candidates(need Need) []Candidate {
 	return nil
 }
 
-// home returns the same candidate for a turn for as long as that one is fit.
-func (v *View) home(turn uint64, candidates []Candidate) *Conn {
+// home returns the index of the same candidate for a turn, for as long as that one is fit.
+func (v *View) home(turn uint64, candidates []Candidate) int {
 	members := uint64(len(v.Members))
-	for _, c := range candidates {
-		if c.Endpoint == v.Members[turn%members].Endpoint {
-			return c.conn
-		}
+	if i := slices.IndexFunc(candidates, func(c Candidate) bool { return c.Endpoint == v.Members[turn%members].Endpoint }); i >= 0 {
+		return i
 	}
-	return candidates[rotate(turn/members, candidates)].conn
+	return rotate(turn/members, candidates)
+}
+
+// distrusted reports whether TLS verification, by either side, has failed on every endpoint.
+func (v *View) distrusted() bool {
+	return v.all(health.Unreachable) && !slices.ContainsFunc(v.Members, func(m health.Member) bool {
+		return !strings.Contains(m.Reason, "x509: ") && !strings.Contains(m.Reason, "remote error: tls: ")
+	})
 }
 
 func (v *View) all(state health.State) bool {

@@ -19,21 +19,26 @@ import (
 // New is a drop-in replacement for clientv3.New. Like it, New waits for the cluster
 // only if it has to log in or to check versions; see [WaitReady].
 func New(cfg clientv3.Config, opts ...Option) (*clientv3.Client, error) {
+	cli, _, err := connect(cfg, opts)
+	return cli, err
+}
+
+func connect(cfg clientv3.Config, opts []Option) (*clientv3.Client, *session, error) {
 	cfg, w, err := wire(cfg, opts)
 	if err != nil {
-		return nil, err
+		return nil, nil, err
 	}
 	cli, err := clientv3.New(cfg)
 	if err != nil {
-		return nil, err
+		return nil, nil, err
 	}
 	s, err := w.find(cli.Ctx(), cli.ActiveConnection())
 	if err != nil {
-		return nil, errors.Join(err, cli.Close())
+		return nil, nil, errors.Join(err, cli.Close())
 	}
 	s.login.follow(cli)
 	s.pool.Start()
-	return cli, nil
+	return cli, s, nil
 }
 
 // Health returns what the client knows of each member and of the cluster. It sends

@@ -3,6 +3,7 @@ package client
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"slices"
 	"time"
@@ -22,15 +23,15 @@ const minPingInterval = 10 * time.Second
 
 // wire returns a copy of cfg with Outrigger fitted under it.
 func wire(cfg clientv3.Config, opts []Option) (clientv3.Config, *wiring, error) {
-	var err error
-	if cfg.Endpoints, err = cleanEndpoints(cfg); err != nil {
-		return cfg, nil, err
+	if slices.Contains(cfg.DialOptions, grpc.DialOption(wired{})) {
+		return cfg, nil, errors.New("outrigger: the Config comes from Configure; pass it to clientv3.New")
 	}
+	var err error
 	if cfg.Logger, err = loggerFor(cfg); err != nil {
 		return cfg, nil, err
 	}
 	var s settings
-	s.balancer.Logger = cfg.Logger
+	s.balancer.Logger, s.balancer.FollowMembership = cfg.Logger, cfg.AutoSyncInterval > 0
 	s.retry.MaxAttempts, s.retry.Backoff, s.retry.Jitter = cfg.MaxUnaryRetries, cfg.BackoffWaitBetween, cfg.BackoffJitterFraction
 	if cfg.PermitWithoutStream && cfg.DialKeepAliveTime > 0 {
 		// etcd hangs up on a client that pings without a stream. Probes do the same job.
@@ -46,6 +47,12 @@ func wire(cfg clientv3.Config, opts []Option) (clientv3.Config, *wiring, error) 
 			return cfg, nil, fmt.Errorf("outrigger: %w", err)
 		}
 	}
+	if cfg.Endpoints, err = cleanEndpoints(cfg, s.tls != nil); err != nil {
+		return cfg, nil, err
+	}
+	if s.tls != nil {
+		cfg.DialOptions = append(slices.Clip(cfg.DialOptions), grpc.WithTransportCredentials(s.tls))
+	}
 
 	w := newWiring(s, cfg.Username, cfg.Password)
 	cfg.Context = context.WithValue(cmp.Or(cfg.Context, context.Background()), wiringKey{}, w)
@@ -54,13 +61,16 @@ func wire(cfg clientv3.Config, opts []Option) (clientv3.Config, *wiring, error) 
 		[]grpc.DialOption{grpc.WithUnaryInterceptor(nil), grpc.WithStreamInterceptor(nil), balancer.FastReconnect()},
 		cfg.DialOptions,
 		// Being innermost, Outrigger sees requests as the caller's interceptors leave them.
-		[]grpc.DialOption{grpc.WithChainUnaryInterceptor(w.unary), grpc.WithChainStreamInterceptor(w.stream)},
+		[]grpc.DialOption{grpc.WithChainUnaryInterceptor(w.unary), grpc.WithChainStreamInterceptor(w.stream), wired{}},
 		w.sessions.Binding.DialOptions(),
 	)
 	return cfg, w, nil
 }
 
-func cleanEndpoints(cfg clientv3.Config) ([]string, error) {
+// wired marks a Config that has been through wire. A second pass would nest two retry loops.
+type wired struct{ grpc.EmptyDialOption }
+
+func cleanEndpoints(cfg clientv3.Config, tlsFiles bool) ([]string, error) {
 	endpoints, err := resolver.Parse(cfg.Endpoints...)
 	if err != nil {
 		return nil, fmt.Errorf("outrigger: %w", err)
@@ -70,13 +80,15 @@ func cleanEndpoints(cfg clientv3.Config) ([]string, error) {
 	}
 	// As in clientv3, the first endpoint decides for all whether to use TLS.
 	first := endpoints[0]
-	secure := first.Security == resolver.TLS || first.Security == resolver.Configured && cfg.TLS != nil
+	secure := tlsFiles || first.Security == resolver.TLS || first.Security == resolver.Configured && cfg.TLS != nil
 	var urls []string
 	for _, e := range endpoints {
 		switch {
 		case e.NeedsDialer() && len(cfg.DialOptions) == 0:
 			return nil, fmt.Errorf("outrigger: endpoint %q: missing port", e.URL)
-		case e.Security == resolver.TLS && !secure, e.Security == resolver.Plaintext && secure:
+		case !e.Allows(secure) && tlsFiles:
+			return nil, fmt.Errorf("outrigger: endpoint %q: is plaintext, but TLS files were given", e.URL)
+		case !e.Allows(secure):
 			return nil, fmt.Errorf("outrigger: endpoint %q: disagrees with %q about TLS; a client uses it for all endpoints or for none", e.URL, first.URL)
 		}
 		urls = append(urls, e.URL)

@@ -1,6 +1,13 @@
 package client
 
 import (
+	"errors"
+	"fmt"
+	"net"
+	"time"
+
+	"google.golang.org/grpc/credentials"
+
 	"github.com/outrigger/outrigger/balancer"
 	"github.com/outrigger/outrigger/keepalive"
 	"github.com/outrigger/outrigger/retry"
@@ -15,6 +22,7 @@ type settings struct {
 	retry    retry.Config
 	streams  keepalive.Config
 	hooks    Hooks
+	tls      credentials.TransportCredentials
 }
 
 // WithWaitForever makes a unary call with no deadline wait for a usable member as
@@ -22,6 +30,49 @@ type settings struct {
 func WithWaitForever() Option {
 	return func(s *settings) error {
 		s.retry.GiveUpAfter = -1
+		return nil
+	}
+}
+
+// WithPolicy sets how calls are spread over the healthy members. See [balancer.Default]
+// and the policies beside it.
+func WithPolicy(p balancer.Policy) Option {
+	return func(s *settings) error {
+		if s.balancer.Policy = p; p == nil {
+			return errors.New("WithPolicy: the policy is nil")
+		}
+		return nil
+	}
+}
+
+// WithMonotonicReads keeps serializable reads from going back behind any revision that
+// this client has seen, its own writes included. A stale answer costs a second request.
+func WithMonotonicReads() Option {
+	return func(s *settings) error {
+		s.retry.MonotonicReads = true
+		return nil
+	}
+}
+
+// WithClusterID serves only the cluster with the given ID. By default the client follows
+// the majority of its endpoints, even to a new ID, as after a restore.
+func WithClusterID(id uint64) Option {
+	return func(s *settings) error {
+		if s.balancer.ClusterID = id; id == 0 {
+			return errors.New("WithClusterID: no cluster has the ID 0")
+		}
+		return nil
+	}
+}
+
+// WithDNS sets who answers lookups of names and SRV records, and how often they are
+// repeated. Nil and 0 keep the defaults: the system's resolver, and 30 s.
+func WithDNS(dns *net.Resolver, refresh time.Duration) Option {
+	return func(s *settings) error {
+		if refresh != 0 && refresh < time.Second {
+			return fmt.Errorf("WithDNS: a refresh every %v is more often than once a second", refresh)
+		}
+		s.balancer.DNS, s.balancer.DNSRefresh = dns, refresh
 		return nil
 	}
 }

@@ -96,6 +96,9 @@ func (w *wiring) unary(ctx context.Context, method string, req, reply any, cc *g
 	if method == pb.Auth_Authenticate_FullMethodName && s.login != nil {
 		s.login.adoptFirst(reply)
 	}
+	if list, ok := reply.(*pb.MemberListResponse); ok && err == nil {
+		s.pool.NoteMembers(list.GetMembers())
+	}
 	return err
 }
 

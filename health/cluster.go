@@ -5,9 +5,11 @@ import "time"
 // clusterChoice is which cluster the client serves: that of most of its endpoints.
 type clusterChoice struct {
 	// id is 0 if the chosen endpoints may not or do not tell theirs.
-	id        uint64
-	decided   bool
-	pinned    bool
+	id      uint64
+	decided bool
+	pinned  bool
+	// moved is whether the client has ever left one cluster for another.
+	moved     bool
 	firstVote time.Time
 }
 
@@ -31,16 +33,20 @@ func (c *machine) chooseCluster(now time.Time) {
 		return
 	}
 	var best uint64
-	var bestVotes, incumbentVotes, awaited int
+	var bestVotes, incumbentVotes, awaited, voters int
 	var tied bool
 	for _, m := range c.members {
-		if !m.voted {
+		if m.hearsay {
+			continue
+		}
+		if voters++; !m.voted {
 			if m.State != Unreachable {
 				awaited++
 			}
 			continue
 		}
-		if c.cluster.decided && m.ClusterID == c.cluster.id {
+		// A sole endpoint may be a load balancer with one wiped member behind it.
+		if c.cluster.decided && m.ClusterID == c.cluster.id || c.cluster.id != 0 && len(c.members) == 1 && m.streak < soleStreak {
 			incumbentVotes++
 		}
 		switch votes := c.votesFor(m.ClusterID); {
@@ -53,11 +59,11 @@ func (c *machine) chooseCluster(now time.Time) {
 	if bestVotes == 0 || tied || c.cluster.decided && (best == c.cluster.id || best == 0) {
 		return
 	}
-	majority := 2*bestVotes > len(c.members)
+	majority := 2*bestVotes > voters && (voters > 1 || incumbentVotes == 0)
 	unopposed := incumbentVotes == 0 || c.cluster.id == 0
 	if majority || unopposed && (awaited == 0 || c.reached(now, c.cluster.firstVote.Add(clusterVoteWait))) {
 		if c.cluster.id != 0 {
-			c.term, c.leader, c.leaderUnsure = 0, 0, now
+			c.term, c.leader, c.leaderUnsure, c.cluster.moved = 0, 0, now, true
 		}
 		c.cluster.id, c.cluster.decided = best, true
 	}
@@ -67,9 +73,12 @@ func (c *machine) chooseCluster(now time.Time) {
 // before it trusts the minority that has answered.
 const clusterVoteWait = 200 * time.Millisecond
 
+// soleStreak is how many connections in a row a sole endpoint must answer for a new cluster.
+const soleStreak = 4
+
 func (c *machine) votesFor(id uint64) (votes int) {
 	for _, m := range c.members {
-		if m.voted && m.ClusterID == id {
+		if m.voted && !m.hearsay && m.ClusterID == id {
 			votes++
 		}
 	}

@@ -61,6 +61,15 @@ func (e *Endpoint) Disconnected(reason string) {
 	})
 }
 
+// Rest reports that the connection was closed because it is not needed.
+func (e *Endpoint) Rest() {
+	e.monitor.update(func(time.Time) {
+		e.dropLink()
+		e.member.connected, e.member.doubt = false, doubt{}
+		e.member.State, e.member.Reason = Standby, ""
+	})
+}
+
 // Remove makes the monitor forget the endpoint.
 func (e *Endpoint) Remove() {
 	e.monitor.update(func(time.Time) {
@@ -101,6 +110,7 @@ func (e *Endpoint) Heard(h *pb.ResponseHeader, provesQuorum bool) bool {
 		return false
 	}
 	storeMax(&e.revision, h.GetRevision())
+	storeMax(&m.revision, h.GetRevision())
 	return true
 }
 

@@ -37,7 +37,7 @@ type report struct {
 func (c *machine) connected(now time.Time, m *member) {
 	m.connected, m.identified, m.Proxy = true, false, false
 	m.read, m.status, m.ping = probeTrack{}, probeTrack{}, probeTrack{}
-	m.State, m.Reason = Connecting, "connected, no answer yet"
+	m.State, m.Reason, m.connectedAt = Connecting, "connected, no answer yet", now
 	// A doubt that no member has settled yet still holds the writes.
 	if !c.unsettled(m) {
 		m.doubt = doubt{raised: now, routine: true}
@@ -89,7 +89,7 @@ func (c *machine) currentSlack(now time.Time) time.Duration {
 // heard takes in the header of a reply. Only a term that came with proof of quorum
 // counts: a member that is cut off can raise its own.
 func (c *machine) heard(now time.Time, m *member, h header, provesQuorum bool) {
-	if h.cluster != 0 {
+	if h.cluster != 0 && m.identified {
 		m.ClusterID = h.cluster
 	}
 	if h.member != 0 && !m.Proxy {
@@ -145,9 +145,7 @@ func (c *machine) statusDone(now time.Time, m *member, r report) {
 		return
 	}
 	if !m.identified {
-		m.ID = r.header.member
-		m.identified, m.voted = true, true
-		c.cluster.voteCast(now)
+		c.identify(now, m, r.header)
 	}
 	m.learner, m.leaderless = r.learner, r.leaderless
 	if r.version != "" {
@@ -164,6 +162,18 @@ func (c *machine) statusDone(now time.Time, m *member, r report) {
 	if m.State == Healthy && !r.sent.Before(c.leaderUnsure) && r.version == "" {
 		c.leaderUnsure = time.Time{} // status is off limits, so asking again is no use
 	}
+}
+
+func (c *machine) identify(now time.Time, m *member, h header) {
+	if m.ID != 0 && h.member != 0 && m.ID != h.member {
+		// Another member owes nothing for the faults of the last.
+		m.roving, m.parole = true, parole{}
+	}
+	if m.streak++; h.cluster != 0 && h.cluster != m.ClusterID {
+		m.streak = 1
+	}
+	m.ID, m.identified, m.voted = h.member, true, true
+	c.cluster.voteCast(now)
 }
 
 func (c *machine) pingDone(now time.Time, m *member, r report) {

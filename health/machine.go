@@ -71,7 +71,17 @@ type member struct {
 	// identified is whether the status probe was answered on this connection.
 	identified bool
 	// voted is whether it ever was, so that ClusterID counts even if it is 0.
-	voted      bool
+	voted bool
+	// hearsay endpoints have no vote.
+	hearsay bool
+	// streak counts the connections in a row that answered for ClusterID.
+	streak int
+	// roving is set once two connections have led to different members.
+	roving bool
+	// connectedAt and fruitless time the redials in search of a better member.
+	connectedAt time.Time
+	fruitless   int
+
 	learner    bool
 	leaderless bool
 	streams    int

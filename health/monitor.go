@@ -30,6 +30,8 @@ type Monitor struct {
 	prober   prober
 
 	current atomic.Pointer[Snapshot]
+	// revision is the highest in any reply from the served cluster.
+	revision atomic.Int64
 	// attentive is set while a proof could change a verdict, and so must not wait
 	// for the next probe or timer to be noticed.
 	attentive atomic.Bool
@@ -56,13 +58,23 @@ func NewMonitor(cfg Config) *Monitor {
 	return m
 }
 
-// Add starts to track an endpoint. The monitor calls redial, on a goroutine of its
-// own, when the endpoint's connection should be replaced.
-func (m *Monitor) Add(address string, redial func()) *Endpoint {
-	e := &Endpoint{monitor: m, redial: redial}
+// EndpointConfig describes an endpoint to [Monitor.Add].
+type EndpointConfig struct {
+	Address string
+	// Redial is called, on a goroutine of its own, when the connection should be replaced.
+	Redial func()
+	// Hearsay marks an endpoint that the user did not give. It has no say in which
+	// cluster is served until it has been healthy once.
+	Hearsay bool
+}
+
+// Add starts to track an endpoint.
+func (m *Monitor) Add(cfg EndpointConfig) *Endpoint {
+	e := &Endpoint{monitor: m, redial: cfg.Redial}
 	e.proven.Store(neverProven)
 	m.update(func(time.Time) {
-		e.member = m.machine.add(address)
+		e.member = m.machine.add(cfg.Address)
+		e.member.hearsay = cfg.Hearsay
 		m.endpoints[e.member] = e
 	})
 	return e
@@ -97,6 +109,12 @@ func (m *Monitor) Snapshot() Snapshot {
 	m.collect()
 	return m.machine.snapshot()
 }
+
+// Revision returns the highest revision in any reply so far.
+func (m *Monitor) Revision() int64 { return m.revision.Load() }
+
+// Rewind lowers [Monitor.Revision], once the cluster's history is known to have gone back.
+func (m *Monitor) Rewind(revision int64) { m.revision.Store(revision) }
 
 // Close ends all probes and waits for them.
 func (m *Monitor) Close() {
@@ -200,7 +218,9 @@ func (m *Monitor) publish() {
 	if sameVerdicts(*m.current.Load(), next) {
 		return
 	}
-	m.current.Store(&next)
+	if m.current.Swap(&next).ClusterID != next.ClusterID && m.machine.cluster.moved {
+		m.revision.Store(0)
+	}
 	if m.onChange != nil {
 		m.onChange(next)
 	}

@@ -12,6 +12,8 @@ const (
 	statusInterval = time.Second
 	// bystanderInterval paces the probes of learners and foreign endpoints.
 	bystanderInterval = 5 * time.Second
+	// maxRedialWait bounds the wait between redials in search of a better member.
+	maxRedialWait = 10 * time.Second
 	// maxProbeBackoff bounds the wait after probes that fail at once.
 	maxProbeBackoff = time.Second
 )
@@ -68,9 +70,8 @@ func (c *machine) orders(now time.Time) (orders []order) {
 		if !m.connected {
 			continue
 		}
-		if c.wantsRedial(now, m) {
-			m.Silences++
-			c.disconnected(now, m, "stopped answering altogether")
+		if c.dropConnection(now, m) {
+			m.Redials++
 			orders = append(orders, order{m, redial})
 			continue
 		}
@@ -187,8 +188,35 @@ func (c *machine) wantsPing(now time.Time, m *member) bool {
 		c.reached(now, latest(latest(m.answered, m.ping.done), latest(m.doubt.raised, m.doubt.owed)).Add(pingAfter))
 }
 
-// wantsRedial gives up on a connection that passes nothing. TCP's own backoff could
-// keep it dark for minutes after the network has healed.
-func (c *machine) wantsRedial(now time.Time, m *member) bool {
-	return m.State != Healthy && m.ping.inFlight && c.reached(now, latest(m.ping.sent, m.answered).Add(pingTimeout+2*m.Latency))
+// dropConnection gives up a connection that another might better, and reports whether it did.
+func (c *machine) dropConnection(now time.Time, m *member) bool {
+	switch {
+	case m.State == Healthy:
+		return false
+	case m.ping.inFlight && c.reached(now, latest(m.ping.sent, m.answered).Add(pingTimeout+2*m.Latency)):
+		// Nothing passes. TCP's own backoff could keep it dark for minutes after the network has healed.
+		m.Silences++
+		c.disconnected(now, m, "stopped answering altogether")
+		return true
+	case c.mayFrontOthers(m) && c.reached(now, latest(m.connectedAt, m.doubt.raised).Add(c.redialWait(m))):
+		m.fruitless++
+		m.connected, m.parole.promptSince = false, time.Time{}
+		if !m.State.Out() {
+			m.State, m.Reason = Connecting, "cannot prove quorum; dialing again in case another member answers"
+		}
+		return true
+	}
+	return false
+}
+
+// mayFrontOthers reports whether a new connection to the endpoint might reach another
+// member. With fewer than three endpoints, a load balancer is likely.
+func (c *machine) mayFrontOthers(m *member) bool {
+	recovering := !m.parole.promptSince.IsZero()
+	return !recovering && (m.roving || len(c.members) < 3 && !c.anyHealthy())
+}
+
+// redialWait grows after a few tries, since the endpoint may be one member after all.
+func (c *machine) redialWait(m *member) time.Duration {
+	return min((graceFloor+4*m.patience)<<min(max(m.fruitless-2, 0), 6), maxRedialWait)
 }

@@ -26,6 +26,8 @@ const (
 	// Suspect members owe an answer. Proof of quorum makes them Healthy; continued
 	// silence while another member answers puts them out.
 	Suspect
+	// Standby endpoints are left unconnected on purpose, until they are needed.
+	Standby
 	// Unreachable endpoints have no connection. They are redialed about once a second.
 	Unreachable
 	// Silent members are connected but answer nothing, while another proves quorum.
@@ -42,7 +44,7 @@ const (
 )
 
 func (s State) String() string {
-	return [...]string{"connecting", "healthy", "suspect", "unreachable", "silent", "partitioned", "slow", "learner", "foreign"}[s]
+	return [...]string{"connecting", "healthy", "suspect", "standby", "unreachable", "silent", "partitioned", "slow", "learner", "foreign"}[s]
 }
 
 // Out reports whether the endpoint has been found unfit for calls.
@@ -115,6 +117,8 @@ type Member struct {
 	Faults uint64
 	// Silences counts the connections that were given up because nothing passed.
 	Silences uint64
+	// Redials counts all connections that the client replaced, those included.
+	Redials uint64
 }
 
 // Snapshot is the cluster as one client sees it. It never changes once published.

@@ -65,7 +65,7 @@ func (c *machine) admit(now time.Time, m *member) {
 	if m.doubt.failure && m.State == Suspect && m.read.last == success && now.Sub(m.doubt.raised) < stalledAfter {
 		m.excused = now
 	}
-	m.State, m.Reason, m.doubt = Healthy, "", doubt{}
+	m.State, m.Reason, m.doubt, m.hearsay, m.fruitless = Healthy, "", doubt{}, false, 0
 }
 
 // convict compares a member with its rivals.

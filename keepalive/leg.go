@@ -82,7 +82,7 @@ func (j *journey) recover(l *leg, err error) error {
 	if errors.As(err, &last) {
 		return last.error
 	}
-	j.route.Avoid, j.route.FailFast = nil, false
+	j.route.Avoid, j.route.Resuming = nil, true
 	var move moveOn
 	if errors.As(context.Cause(l.ctx), &move) || errors.As(err, &move) {
 		if l.shunned {
@@ -121,7 +121,7 @@ func (j *journey) unfit(l *leg, v *balancer.View) string {
 	switch {
 	case !listed:
 		return "its endpoint was removed"
-	case m.State == health.Unreachable || m.State == health.Foreign || m.Silences != l.member.Silences:
+	case m.State == health.Unreachable || m.State == health.Foreign || m.Redials != l.member.Redials || m.State == health.Standby:
 		return "its member is " + m.State.String()
 	case m.State.Out() && v.Quorum == health.Proven:
 		return "its member is " + m.State.String()

@@ -32,22 +32,21 @@ func (s *restarted) SendMsg(m any) error {
 	if s.request != nil {
 		return status.Error(codes.Internal, "SendMsg called twice on a stream that takes one request")
 	}
-	if s.request = m; !isLocal(m) {
-		s.route.Need = balancer.Read
-	}
+	s.request = m
 	if message, ok := m.(proto.Message); ok {
 		s.request = proto.Clone(message)
+	}
+	if r, ok := s.request.(*pb.RangeRequest); ok {
+		// The revision comes last, too late to turn a stale answer away.
+		if r.Serializable = r.Serializable && !s.caller.MonotonicReads(); !r.Serializable {
+			s.route.Need = balancer.Read
+		}
 	}
 	err := s.begin()
 	if err != nil {
 		s.done(err)
 	}
 	return err
-}
-
-func isLocal(request any) bool {
-	r, ok := request.(*pb.RangeRequest)
-	return !ok || r.GetSerializable()
 }
 
 func (s *restarted) begin() error {

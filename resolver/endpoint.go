@@ -1,7 +1,8 @@
 // Package resolver turns etcd endpoint strings into addresses that gRPC can dial.
 //
-// It takes every form that clientv3 takes: host:port, http and https URLs, and
-// unix and unixs sockets.
+// [Parse] takes every form that clientv3 takes (host:port, http and https URLs, unix and
+// unixs sockets), and srv://DOMAIN or srv://DOMAIN/NAME for SRV discovery. A [Discovery]
+// follows those through DNS. [Scheme] mounts both as a gRPC resolver.
 package resolver
 
 import (
@@ -45,6 +46,16 @@ type Endpoint struct {
 func (e Endpoint) NeedsDialer() bool {
 	return !strings.Contains(e.Address, ":")
 }
+
+// Allows reports whether the scheme agrees with a connection that does or does not use TLS.
+func (e Endpoint) Allows(tls bool) bool {
+	return e.Security == Configured || tls == (e.Security == TLS)
+}
+
+const srvPrefix = "srv://"
+
+// IsSRV reports whether the endpoint stands for the SRV records of a domain.
+func (e Endpoint) IsSRV() bool { return strings.HasPrefix(e.Address, srvPrefix) }
 
 // Parse reads a list of endpoints. It ignores surrounding spaces, empty entries,
 // duplicates, a trailing slash and the letter case of schemes, and splits entries
@@ -92,8 +103,10 @@ func parseEntry(entry string) (Endpoint, error) {
 		return parseURL(entry, Plaintext)
 	case scheme == "https":
 		return parseURL(entry, TLS)
+	case scheme == "srv":
+		return parseSRV(strings.Trim(rest, "/"))
 	}
-	return Endpoint{}, fmt.Errorf("unknown scheme %q: use http, https, unix or unixs", scheme)
+	return Endpoint{}, fmt.Errorf("unknown scheme %q: use http, https, unix, unixs or srv", scheme)
 }
 
 func parseSocket(scheme, rest string, security Security) (Endpoint, error) {
@@ -107,6 +120,16 @@ func parseSocket(scheme, rest string, security Security) (Endpoint, error) {
 		address = "unix://" + file
 	}
 	return Endpoint{URL: scheme + ":" + rest, Address: address, ServerName: path.Base(file), Security: security}, nil
+}
+
+// parseSRV makes the domain the TLS name. Trusting a target's own name would let
+// forged DNS choose the server.
+func parseSRV(rest string) (Endpoint, error) {
+	domain, name, _ := strings.Cut(rest, "/")
+	if domain == "" || strings.ContainsAny(domain+name, ` /@:?#%`) {
+		return Endpoint{}, errors.New("want srv://DOMAIN or srv://DOMAIN/NAME")
+	}
+	return Endpoint{URL: srvPrefix + rest, Address: srvPrefix + rest, ServerName: strings.TrimSuffix(domain, ".")}, nil
 }
 
 func parseURL(entry string, security Security) (Endpoint, error) {

@@ -10,6 +10,7 @@ import (
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
+	"google.golang.org/protobuf/proto"
 
 	"github.com/outrigger/outrigger/balancer"
 	"github.com/outrigger/outrigger/health"
@@ -25,8 +26,8 @@ type result struct {
 	conn  *balancer.Conn
 	sent  time.Time
 	token string
-	// term, faults and silences are as they stood when it was sent.
-	term, faults, silences uint64
+	// term and the member's counts are as they stood when it was sent.
+	term, faults, silences, redials uint64
 }
 
 // attempt is one try on one member. It runs on the caller's goroutine. Only if it
@@ -53,7 +54,7 @@ func (c *call) try(ctx context.Context, conn *balancer.Conn, reply any, opts []g
 	v := c.pool.View()
 	m, _ := v.Member(conn)
 	a := &attempt{call: c, reply: reply, beside: beside}
-	a.result = result{conn: conn, sent: time.Now(), term: v.Term, faults: m.Faults, silences: m.Silences}
+	a.result = result{conn: conn, sent: time.Now(), term: v.Term, faults: m.Faults, silences: m.Silences, redials: m.Redials}
 	if c.method != pb.Auth_Authenticate_FullMethodName {
 		a.token = c.Token()
 	}
@@ -66,7 +67,9 @@ func (c *call) try(ctx context.Context, conn *balancer.Conn, reply any, opts []g
 		a.supervised.Add(1)
 		overdue = time.AfterFunc(a.patience(), a.supervise)
 	}
+	conn.InFlight.Add(1)
 	err := c.invoker(&a.Directed, c.method, c.req, reply, c.cc, opts...)
+	conn.InFlight.Add(-1)
 	if err == nil {
 		err = a.accept()
 	}
@@ -97,13 +100,13 @@ func (a *attempt) patience() time.Duration {
 
 // accept hands the reply's evidence to the monitor.
 func (a *attempt) accept() error {
-	var header *pb.ResponseHeader
-	if r, ok := a.reply.(interface{ GetHeader() *pb.ResponseHeader }); ok {
-		header = r.GetHeader()
-	}
+	header := headerOf(a.reply)
 	plan := a.call.plan
 	if a.conn.Replied(plan.class, a.sent, header, plan.provesQuorum) || plan.need == balancer.Named {
 		return nil
+	}
+	if message, ok := a.reply.(proto.Message); ok {
+		proto.Reset(message)
 	}
 	return status.Errorf(codes.Unavailable, "outrigger: %s answered for another cluster, %x", a.conn.Name(), header.GetClusterId())
 }

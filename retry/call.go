@@ -25,6 +25,9 @@ type call struct {
 	plan      plan
 	recording *recording
 
+	// avoid lists members to try last, and answered is the one that gave the reply.
+	avoid    []*balancer.Conn
+	answered *balancer.Conn
 	// doubtful is set once an attempt has ended with an unknown outcome.
 	doubtful bool
 	// failures and refusals count errors that were retried, and auth refusals.
@@ -32,7 +35,7 @@ type call struct {
 }
 
 func (c *call) run(reply any) error {
-	route := balancer.Route{Need: c.plan.need}
+	route := balancer.Route{Need: c.plan.need, Avoid: c.avoid}
 	waitingSince := time.Time{}
 	for tries := uint(1); ; tries++ {
 		conn := c.pool.Choose(route)
@@ -44,6 +47,7 @@ func (c *call) run(reply any) error {
 		}
 		r := c.try(c.ctx, conn, reply, c.opts, nil)
 		if r.err == nil {
+			c.answered = r.conn
 			return nil
 		}
 		c.doubtful = c.doubtful || r.rule.Outcome == Unknown

@@ -31,6 +31,9 @@ type Config struct {
 	// GiveUpAfter is how long a call with no deadline waits for a usable member. The
 	// default is 30 s; a negative value waits for ever.
 	GiveUpAfter time.Duration
+	// MonotonicReads keeps serializable reads from going back behind a revision that
+	// the connection has seen.
+	MonotonicReads bool
 	// Credentials, if set, supplies the auth token.
 	Credentials Credentials
 }
@@ -70,8 +73,14 @@ func (c *Caller) Invoke(ctx context.Context, method string, req, reply any, invo
 		Caller: c, ctx: ctx, method: method, req: req, invoker: invoker, opts: opts,
 		plan: planFor(method, req), recording: recordingFor(ctx),
 	}
+	if c.cfg.MonotonicReads && call.plan.need == balancer.LocalRead {
+		return call.conclude(call.runMonotonic(reply))
+	}
 	return call.conclude(call.run(reply))
 }
+
+// MonotonicReads returns [Config.MonotonicReads].
+func (c *Caller) MonotonicReads() bool { return c.cfg.MonotonicReads }
 
 // Token returns the auth token to send now, or "".
 func (c *Caller) Token() string {

@@ -98,6 +98,8 @@ func (s *supervisor) settle(v *balancer.View) bool {
 	switch plan := s.call.plan; {
 	case listed && m.Silences != s.silences:
 		s.givenUp = "it stopped answering altogether"
+	case listed && m.Redials != s.redials && plan.repeatable() && m.State == health.Healthy:
+		s.givenUp = "a new connection answers sooner"
 	case s.waitedOutQuorum(v, m):
 		s.givenUp = "no member proves quorum"
 	case plan.kind == Read:

@@ -1,0 +1,211 @@
+package balancer
+
+import (
+	"errors"
+	"fmt"
+	"maps"
+	"slices"
+	"sync"
+
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"go.uber.org/zap"
+	grpcresolver "google.golang.org/grpc/resolver"
+
+	"github.com/outrigger/outrigger/health"
+	"github.com/outrigger/outrigger/resolver"
+)
+
+// roster is which endpoints a pool is to have.
+type roster struct {
+	discovery *resolver.Discovery
+
+	// mu guards the fields below. It is taken before the discovery's lock, and that before pool.mu.
+	mu sync.Mutex
+	// seeds are what the user gave, and advertised what the members say of themselves.
+	seeds, advertised []resolver.Endpoint
+	// announced holds the addresses in the last two member lists.
+	announced [2]map[string]bool
+
+	// hints guards the two maps, which are read under the discovery's lock.
+	hints sync.Mutex
+	// hearsay marks the endpoints that only the members vouch for.
+	hearsay map[string]bool
+	// proxied holds, by name, addresses that gRPC has rewritten for an HTTP proxy.
+	proxied map[string]grpcresolver.Address
+}
+
+// NoteMembers shows the pool a member list. With [Config.FollowMembership], it can
+// then tell the endpoints that clientv3's auto-sync sets from those that the user does.
+func (p *Pool) NoteMembers(members []*pb.Member) {
+	if !p.cfg.FollowMembership {
+		return
+	}
+	announced := map[string]bool{}
+	for _, m := range members {
+		endpoints, _ := resolver.Parse(m.GetClientURLs()...)
+		for _, e := range endpoints {
+			announced[e.Address] = true
+		}
+	}
+	p.roster.mu.Lock()
+	defer p.roster.mu.Unlock()
+	p.roster.announced = [2]map[string]bool{announced, p.roster.announced[0]}
+}
+
+// resolved takes a new endpoint list from the gRPC resolver.
+func (p *Pool) resolved(state grpcresolver.State) {
+	r := &p.roster
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	endpoints, err := r.read(state)
+	if err != nil {
+		p.cfg.Logger.Warn("ignoring unusable etcd endpoints", zap.Error(err))
+	}
+	switch {
+	case len(endpoints) == 0:
+		// An empty list is a mistake, and would strand a client that works.
+		if err == nil {
+			err = errors.New("the endpoint list is empty")
+		}
+		if len(r.seeds) == 0 {
+			p.unusable.Store(&err)
+			p.publish(health.Snapshot{})
+		}
+		return
+	case slices.ContainsFunc(endpoints, func(e resolver.Endpoint) bool { return !r.announced[0][e.Address] && !r.announced[1][e.Address] }):
+		r.seeds, r.advertised = endpoints, nil
+	default:
+		// What works is kept, in case that the new URLs turn out not to.
+		r.advertised = append(endpoints, slices.DeleteFunc(r.advertised, func(e resolver.Endpoint) bool {
+			return listed(endpoints, e) || !p.works(e)
+		})...)
+	}
+	p.unusable.Store(nil)
+	p.applyRoster()
+}
+
+// read cleans what the gRPC resolver passes on, such as the arguments of SetEndpoints.
+func (r *roster) read(state grpcresolver.State) (usable []resolver.Endpoint, err error) {
+	r.hints.Lock()
+	defer r.hints.Unlock()
+	for i, endpoint := range state.Endpoints {
+		for _, address := range endpoint.Addresses {
+			if address.Attributes != nil { // an HTTP proxy's address, with the real one hidden in it
+				name := fmt.Sprintf("proxied endpoint %d", i+1)
+				for r.proxied[name].Attributes != nil && !r.proxied[name].Equal(address) {
+					name += "'"
+				}
+				r.proxied[name] = address
+				usable = append(usable, resolver.Endpoint{Address: name})
+				continue
+			}
+			parsed, parseErr := resolver.Parse(address.Addr)
+			err = errors.Join(err, parseErr)
+			for _, e := range parsed {
+				if e.Address == address.Addr && !e.IsSRV() {
+					e.ServerName = address.ServerName
+				}
+				if !listed(usable, e) {
+					usable = append(usable, e)
+				}
+			}
+		}
+	}
+	return usable, err
+}
+
+func listed(endpoints []resolver.Endpoint, e resolver.Endpoint) bool {
+	return slices.ContainsFunc(endpoints, func(other resolver.Endpoint) bool { return other.Address == e.Address })
+}
+
+// works reports whether some connection that came from e is in use and not out.
+func (p *Pool) works(e resolver.Endpoint) bool {
+	for _, c := range *p.conns.Load() {
+		if m, ok := p.View().Member(c); ok && c.target.Source == e.Address && !m.State.Out() && m.State != health.Standby {
+			return true
+		}
+	}
+	return false
+}
+
+// applyRoster sets aside a seed that is dead and no longer a member, for as long as
+// the members that replaced it have a quorum.
+func (p *Pool) applyRoster() {
+	r := &p.roster
+	var endpoints []resolver.Endpoint
+	for _, e := range r.seeds {
+		if len(r.advertised) == 0 || p.View().Quorum == health.Lost || listed(r.advertised, e) || p.works(e) {
+			endpoints = append(endpoints, e)
+		}
+	}
+	p.seedsAside.Store(len(endpoints) < len(r.seeds))
+	hearsay := map[string]bool{}
+	for _, e := range r.advertised {
+		if !listed(r.seeds, e) {
+			endpoints, hearsay[e.Address] = append(endpoints, e), true
+		}
+	}
+	r.hints.Lock()
+	r.hearsay = hearsay
+	r.hints.Unlock()
+	r.discovery.Set(endpoints)
+}
+
+// recallSeeds is the way back when the advertised members are lost.
+func (p *Pool) recallSeeds() {
+	p.roster.mu.Lock()
+	defer p.roster.mu.Unlock()
+	p.applyRoster()
+}
+
+// setTargets gives the pool one connection per target.
+func (p *Pool) setTargets(targets []resolver.Target) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if p.ctx.Err() != nil {
+		return
+	}
+	wanted := map[string]bool{}
+	for _, t := range targets {
+		wanted[t.Address] = true
+		c := (*p.conns.Load())[t.Address]
+		if c == nil {
+			c = p.addConn(t)
+		} else if !c.unresolved {
+			continue
+		}
+		if c.unresolved = t.Err != nil; !c.unresolved {
+			c.dial()
+		} else if !errors.Is(t.Err, resolver.ErrResolving) {
+			c.Disconnected(t.Err.Error())
+		}
+	}
+	for name, c := range *p.conns.Load() {
+		if !wanted[name] {
+			c.hangUp()
+			// Remove publishes a picker, which wakes a call that picked c as it hung up.
+			c.Remove()
+			p.editConns(func(conns map[string]*Conn) { delete(conns, name) })
+		}
+	}
+}
+
+func (p *Pool) addConn(t resolver.Target) *Conn {
+	p.roster.hints.Lock()
+	hearsay := p.roster.hearsay[t.Source]
+	address, proxied := p.roster.proxied[t.Address]
+	p.roster.hints.Unlock()
+	if !proxied {
+		address = grpcresolver.Address{Addr: t.Address, ServerName: t.ServerName}
+	}
+	c := &Conn{pool: p, name: t.Address, target: t, address: address}
+	c.Endpoint = p.monitor.Add(health.EndpointConfig{Address: t.Address, Redial: c.redial, Hearsay: hearsay})
+	p.editConns(func(conns map[string]*Conn) { conns[c.name] = c })
+	return c
+}
+
+func (p *Pool) editConns(edit func(map[string]*Conn)) {
+	conns := maps.Clone(*p.conns.Load())
+	edit(conns)
+	p.conns.Store(&conns)
+}
