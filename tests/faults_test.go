@@ -1,6 +1,7 @@
 package tests
 
 import (
+	"flag"
 	"strings"
 	"testing"
 	"time"
@@ -15,6 +16,8 @@ import (
 	"github.com/outrigger/outrigger/internal/load"
 	"github.com/outrigger/outrigger/retry"
 )
+
+var unprivileged = flag.Bool("unprivileged", false, "run the fault tests with auth on, as a user who may touch one prefix")
 
 // faultRun is what a client went through during one fault.
 type faultRun struct {
@@ -45,13 +48,26 @@ func awaitCalls(tb testing.TB, run *load.Run, n int) {
 // underFault runs the standard load through a fault that lasts for the given number
 // of calls, heals it, and checks the writes and the watches' events against
 // the keys' versions.
-func underFault(tb testing.TB, c *cluster.Cluster, cli *clientv3.Client, fault cluster.Fault, calls int, gauge *load.Gauge) faultRun {
+func underFault(tb testing.TB, fault cluster.Fault, calls int, opts ...client.Option) faultRun {
 	tb.Helper()
 	ctx := tb.Context()
-	run := must(load.Start(ctx, cli, load.Config{}))
+	c := startCluster(tb, cluster.Config{})
+	cfg := configFor(c)
+	if *unprivileged {
+		cfg.Username, cfg.Password = "app", "secret"
+		require.NoError(tb, c.AddUser(ctx, cfg.Username, cfg.Password, "app/"))
+		require.NoError(tb, c.EnableAuth(ctx))
+	}
+	var gauge *load.Gauge
+	if _, timed := tb.(*testing.B); timed {
+		gauge = must(load.StartGauge(c))
+		defer gauge.Close()
+	}
+	cli := connect(tb, cfg, opts...)
+	run := must(load.Start(ctx, cli, load.Config{Prefix: "app/load/"}))
 	defer run.Close()
 	require.NoError(tb, run.WatchEveryMember(bounded(tb), len(c.Members()), func() (*clientv3.Client, error) {
-		return connect(tb, configFor(c)), nil
+		return connect(tb, cfg), nil
 	}))
 	awaitCalls(tb, run, 100)
 
@@ -89,8 +105,7 @@ func TestCallsRideThroughEveryFault(t *testing.T) {
 	for _, fault := range cluster.Faults() {
 		t.Run(fault.Name, func(t *testing.T) {
 			t.Parallel()
-			c := startCluster(t, cluster.Config{})
-			r := underFault(t, c, connect(t, configFor(c)), fault, 500, nil)
+			r := underFault(t, fault, 500)
 			r.check(t, fault)
 			// A client that kept writing through an election would lose a hundred at least.
 			// How many were in flight depends on the machine, and is the benchmark's concern.
@@ -103,10 +118,7 @@ func TestCallsRideThroughEveryFault(t *testing.T) {
 func BenchmarkFaults(b *testing.B) {
 	for _, fault := range cluster.Faults() {
 		b.Run(fault.Name, func(b *testing.B) {
-			c := startCluster(b, cluster.Config{})
-			gauge := must(load.StartGauge(c))
-			defer gauge.Close()
-			r := underFault(b, c, connect(b, configFor(c)), fault, *faultSeconds*200, gauge)
+			r := underFault(b, fault, *faultSeconds*200)
 			r.check(b, fault)
 
 			limit := 150 * time.Millisecond
