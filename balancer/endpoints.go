@@ -3,7 +3,6 @@ package balancer
 import (
 	"errors"
 	"fmt"
-	"maps"
 	"slices"
 	"sync"
 
@@ -120,21 +119,37 @@ func listed(endpoints []resolver.Endpoint, e resolver.Endpoint) bool {
 
 // works reports whether some connection that came from e is in use and not out.
 func (p *Pool) works(e resolver.Endpoint) bool {
+	return p.leadsTo(e, func(m health.Member) bool { return !m.State.Out() && m.State != health.Standby })
+}
+
+func (p *Pool) leadsTo(e resolver.Endpoint, such func(health.Member) bool) bool {
 	for _, c := range *p.conns.Load() {
-		if m, ok := p.View().Member(c); ok && c.target.Source == e.Address && !m.State.Out() && m.State != health.Standby {
+		if m, ok := p.View().Member(c); ok && c.target.Source == e.Address && such(m) {
 			return true
 		}
 	}
 	return false
 }
 
+// advertisedSuffice reports whether most advertised endpoints answer for the cluster, and it has a quorum.
+func (p *Pool) advertisedSuffice() bool {
+	v, proven := p.View(), 0
+	for _, e := range p.roster.advertised {
+		if p.leadsTo(e, func(m health.Member) bool { return !m.State.Out() && m.ClusterID != 0 && m.ClusterID == v.ClusterID }) {
+			proven++
+		}
+	}
+	return v.Quorum < health.Stalled && 2*proven > len(p.roster.advertised)
+}
+
 // applyRoster sets aside a seed that is dead and no longer a member, for as long as
-// the members that replaced it have a quorum.
+// the members that replaced it can be reached and have a quorum.
 func (p *Pool) applyRoster() {
 	r := &p.roster
 	var endpoints []resolver.Endpoint
+	replaced := p.advertisedSuffice()
 	for _, e := range r.seeds {
-		if len(r.advertised) == 0 || p.View().Quorum == health.Lost || listed(r.advertised, e) || p.works(e) {
+		if !replaced || listed(r.advertised, e) || p.works(e) {
 			endpoints = append(endpoints, e)
 		}
 	}
@@ -156,56 +171,4 @@ func (p *Pool) recallSeeds() {
 	p.roster.mu.Lock()
 	defer p.roster.mu.Unlock()
 	p.applyRoster()
-}
-
-// setTargets gives the pool one connection per target.
-func (p *Pool) setTargets(targets []resolver.Target) {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	if p.ctx.Err() != nil {
-		return
-	}
-	wanted := map[string]bool{}
-	for _, t := range targets {
-		wanted[t.Address] = true
-		c := (*p.conns.Load())[t.Address]
-		if c == nil {
-			c = p.addConn(t)
-		} else if !c.unresolved {
-			continue
-		}
-		if c.unresolved = t.Err != nil; !c.unresolved {
-			c.dial()
-		} else if !errors.Is(t.Err, resolver.ErrResolving) {
-			c.Disconnected(t.Err.Error())
-		}
-	}
-	for name, c := range *p.conns.Load() {
-		if !wanted[name] {
-			c.hangUp()
-			// Remove publishes a picker, which wakes a call that picked c as it hung up.
-			c.Remove()
-			p.editConns(func(conns map[string]*Conn) { delete(conns, name) })
-		}
-	}
-}
-
-func (p *Pool) addConn(t resolver.Target) *Conn {
-	p.roster.hints.Lock()
-	hearsay := p.roster.hearsay[t.Source]
-	address, proxied := p.roster.proxied[t.Address]
-	p.roster.hints.Unlock()
-	if !proxied {
-		address = grpcresolver.Address{Addr: t.Address, ServerName: t.ServerName}
-	}
-	c := &Conn{pool: p, name: t.Address, target: t, address: address}
-	c.Endpoint = p.monitor.Add(health.EndpointConfig{Address: t.Address, Redial: c.redial, Hearsay: hearsay})
-	p.editConns(func(conns map[string]*Conn) { conns[c.name] = c })
-	return c
-}
-
-func (p *Pool) editConns(edit func(map[string]*Conn)) {
-	conns := maps.Clone(*p.conns.Load())
-	edit(conns)
-	p.conns.Store(&conns)
 }

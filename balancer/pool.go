@@ -143,10 +143,11 @@ func (p *Pool) publish(s health.Snapshot) {
 	if p.pin != nil {
 		p.narrow(view)
 	}
-	if s.Quorum == health.Lost && p.seedsAside.Swap(false) {
+	close(p.view.Swap(view).changed)
+	// After the swap, since the recall judges by the view.
+	if s.Quorum >= health.Stalled && p.seedsAside.Swap(false) {
 		p.chores.Go(p.recallSeeds)
 	}
-	close(p.view.Swap(view).changed)
 	p.cc.UpdateState(grpcbalancer.State{ConnectivityState: view.connectivity(), Picker: picker{p}})
 }
 

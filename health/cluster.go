@@ -26,27 +26,28 @@ func (c *machine) belongs(m *member) bool {
 
 // chooseCluster follows a majority of all endpoints. An endpoint that is down keeps
 // its last vote, so a wiped member cannot win while the real ones restart. A mere
-// plurality counts only when there is no earlier choice to defend, and the other
-// endpoints have had their chance to answer.
+// plurality counts only when no endpoint defends an earlier choice, and the others
+// have had their chance to answer.
 func (c *machine) chooseCluster(now time.Time) {
 	if c.cluster.pinned {
 		return
 	}
 	var best uint64
-	var bestVotes, incumbentVotes, awaited, voters int
+	var bestVotes, incumbentVotes, awaited int
+	voters := c.voters()
 	var tied bool
 	for _, m := range c.members {
 		if m.hearsay {
 			continue
 		}
-		if voters++; !m.voted {
+		if !m.voted {
 			if m.State != Unreachable {
 				awaited++
 			}
 			continue
 		}
 		// A sole endpoint may be a load balancer with one wiped member behind it.
-		if c.cluster.decided && m.ClusterID == c.cluster.id || c.cluster.id != 0 && len(c.members) == 1 && m.streak < soleStreak {
+		if c.cluster.decided && m.ClusterID == c.cluster.id || c.cluster.id != 0 && voters == 1 && m.streak < soleStreak {
 			incumbentVotes++
 		}
 		switch votes := c.votesFor(m.ClusterID); {
@@ -60,7 +61,8 @@ func (c *machine) chooseCluster(now time.Time) {
 		return
 	}
 	majority := 2*bestVotes > voters && (voters > 1 || incumbentVotes == 0)
-	unopposed := incumbentVotes == 0 || c.cluster.id == 0
+	// When all addresses change at once, the first to answer may be a wiped member.
+	unopposed := c.cluster.id == 0 || incumbentVotes == 0 && bestVotes > 1
 	if majority || unopposed && (awaited == 0 || c.reached(now, c.cluster.firstVote.Add(clusterVoteWait))) {
 		if c.cluster.id != 0 {
 			c.term, c.leader, c.leaderUnsure, c.cluster.moved = 0, 0, now, true
@@ -74,7 +76,31 @@ func (c *machine) chooseCluster(now time.Time) {
 const clusterVoteWait = 200 * time.Millisecond
 
 // soleStreak is how many connections in a row a sole endpoint must answer for a new cluster.
-const soleStreak = 4
+// A balancer that picks at random among three hits a wiped member so often twice in a million tries.
+const soleStreak = 12
+
+// voters counts the endpoints that were given, or have been healthy.
+func (c *machine) voters() (n int) {
+	for _, m := range c.members {
+		if !m.hearsay {
+			n++
+		}
+	}
+	return n
+}
+
+// learnCluster records the ID in a reply.
+func (c *machine) learnCluster(m *member, id uint64) {
+	if id == m.ClusterID {
+		return
+	}
+	// Members that deny their status reveal the ID in the first reply to a call. The
+	// others, which may be down, must not outvote that with their silence.
+	if c.cluster.decided && c.cluster.id == 0 && (m.State == Healthy || m.State == Suspect) {
+		c.cluster.id = id
+	}
+	m.ClusterID, m.streak = id, 1
+}
 
 func (c *machine) votesFor(id uint64) (votes int) {
 	for _, m := range c.members {

@@ -90,7 +90,7 @@ func (c *machine) currentSlack(now time.Time) time.Duration {
 // counts: a member that is cut off can raise its own.
 func (c *machine) heard(now time.Time, m *member, h header, provesQuorum bool) {
 	if h.cluster != 0 && m.identified {
-		m.ClusterID = h.cluster
+		c.learnCluster(m, h.cluster)
 	}
 	if h.member != 0 && !m.Proxy {
 		if m.identified && m.ID != 0 && m.ID != h.member {
@@ -169,8 +169,8 @@ func (c *machine) identify(now time.Time, m *member, h header) {
 		// Another member owes nothing for the faults of the last.
 		m.roving, m.parole = true, parole{}
 	}
-	if m.streak++; h.cluster != 0 && h.cluster != m.ClusterID {
-		m.streak = 1
+	if h.cluster != 0 && h.cluster == m.ClusterID {
+		m.streak++
 	}
 	m.ID, m.identified, m.voted = h.member, true, true
 	c.cluster.voteCast(now)

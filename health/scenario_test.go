@@ -87,6 +87,12 @@ func (n *node) apply(verb string) bool {
 		n.statusDenied = true
 	case "other-cluster":
 		n.cluster = 2
+	case "own-cluster":
+		n.cluster = 1
+	case "hearsay":
+		n.hearsay = true
+	case "forget": // the endpoint is replaced by a new one
+		*n.member = member{Member: Member{Endpoint: n.name}}
 	case "stream":
 		n.streams++
 	case "heal":

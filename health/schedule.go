@@ -213,10 +213,14 @@ func (c *machine) dropConnection(now time.Time, m *member) bool {
 // member. With fewer than three endpoints, a load balancer is likely.
 func (c *machine) mayFrontOthers(m *member) bool {
 	recovering := !m.parole.promptSince.IsZero()
-	return !recovering && (m.roving || len(c.members) < 3 && !c.anyHealthy())
+	return !recovering && (m.roving || !m.hearsay && c.voters() < 3 && !c.anyHealthy())
 }
 
 // redialWait grows after a few tries, since the endpoint may be one member after all.
 func (c *machine) redialWait(m *member) time.Duration {
-	return min((graceFloor+4*m.patience)<<min(max(m.fruitless-2, 0), 6), maxRedialWait)
+	wait := graceFloor + 4*m.patience
+	if m.State == Foreign && m.fruitless < soleStreak {
+		return wait // each connection is a vote on whether the cluster was restored
+	}
+	return min(wait<<min(max(m.fruitless-2, 0), 6), maxRedialWait)
 }

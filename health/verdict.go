@@ -27,7 +27,7 @@ func (c *machine) acquit(now time.Time, m *member) {
 		m.State, m.Reason, m.doubt = Learner, "does not vote", doubt{}
 		return
 	case m.State == Learner || m.State == Foreign:
-		m.State, m.Reason, m.doubt = Connecting, "has not proven quorum yet", doubt{raised: now, routine: true}
+		m.State, m.Reason, m.doubt = Connecting, "has not proven quorum yet", doubt{raised: now, owed: m.connectedAt, routine: true}
 	}
 	if m.State != Healthy && c.cleared(m) {
 		c.admit(now, m)

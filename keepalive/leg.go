@@ -5,7 +5,11 @@ import (
 	"errors"
 	"io"
 
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+	"google.golang.org/protobuf/proto"
 
 	"github.com/outrigger/outrigger/balancer"
 	"github.com/outrigger/outrigger/health"
@@ -106,6 +110,24 @@ func (j *journey) recover(l *leg, err error) error {
 		return nil
 	}
 	return j.caller.Backoff(j.ctx, j.failures-1)
+}
+
+// accept hands a message's header to the monitor, and wipes a message from another cluster.
+func (l *leg) accept(message any) error {
+	var header *pb.ResponseHeader
+	switch m := message.(type) {
+	case *pb.RangeStreamResponse:
+		header = m.GetRangeResponse().GetHeader()
+	case interface{ GetHeader() *pb.ResponseHeader }:
+		header = m.GetHeader()
+	}
+	if l.conn.Heard(header, false) {
+		return nil
+	}
+	if m, ok := message.(proto.Message); ok {
+		proto.Reset(m)
+	}
+	return status.Errorf(codes.Unavailable, "outrigger: %s answered for another cluster, %x", l.conn.Name(), header.GetClusterId())
 }
 
 // home is the route to the member where the stream belongs when all is well.

@@ -93,6 +93,9 @@ func (s *restarted) RecvMsg(m any) error {
 	for s.err == nil {
 		err := s.leg.RecvMsg(m)
 		if err == nil {
+			err = s.leg.accept(m)
+		}
+		if err == nil {
 			s.committed.Store(true)
 			return nil
 		}

@@ -152,8 +152,8 @@ func (s *resumed[Req, Resp, P]) read(l *leg) error {
 		if err := l.RecvMsg(resp); err != nil {
 			return err
 		}
-		if !l.conn.Heard(P(resp).GetHeader(), false) {
-			return status.Error(codes.Unavailable, "outrigger: the member answers for another cluster")
+		if err := l.accept(P(resp)); err != nil {
+			return err
 		}
 		if err := s.protocol.vet(l, resp, locked); err != nil {
 			return err

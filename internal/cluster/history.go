@@ -36,6 +36,22 @@ func (c *Cluster) Recreate(ctx context.Context) error {
 	return c.whileDown(ctx, "recreate", os.RemoveAll)
 }
 
+// Wipe restarts the member with no data, as a cluster of one with another ID. The
+// others still count it as a member that is down.
+func (m *Member) Wipe(ctx context.Context) error {
+	_ = m.Kill()
+	m.mu.Lock()
+	m.wiped = true
+	m.mu.Unlock()
+	if err := os.RemoveAll(m.dataDir()); err != nil {
+		return fmt.Errorf("wipe %s: %w", m, err)
+	}
+	if err := m.launch("new"); err != nil {
+		return err
+	}
+	return m.openEndpoint(ctx)
+}
+
 const backupSuffix = ".backup"
 
 func (m *Member) dataDir() string { return filepath.Join(m.cluster.launcher.dir, m.Name) }

@@ -32,6 +32,7 @@ type Member struct {
 	mu         sync.Mutex // guards the fields below; taken before Cluster.mu
 	process    *process   // the latest run
 	down       bool       // ended on purpose
+	wiped      bool       // forms a cluster of its own
 	retired    bool       // may not run again
 	endStutter func()     // nil unless stuttering
 }
@@ -42,7 +43,7 @@ func (c *Cluster) newMember() (m *Member, err error) {
 		return nil, err
 	}
 	if c.ca != nil {
-		if _, err := c.ca.issue(m.Name, m.ServerName(), "localhost"); err != nil {
+		if err := m.certify(); err != nil {
 			return nil, err
 		}
 	}
@@ -115,6 +116,9 @@ func (m *Member) current() (p *process, down bool) {
 func (m *Member) flags(clusterState string) []string {
 	c := m.cluster
 	initial := c.describeMembers(func(m *Member) string { return m.Name + "=" + m.peerURL() })
+	if m.wiped {
+		initial = []string{m.Name + "=" + m.peerURL()}
+	}
 	flags := []string{
 		"--name=" + m.Name,
 		"--data-dir=" + m.dataDir(),

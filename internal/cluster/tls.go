@@ -20,6 +20,8 @@ const (
 	// CertUser is the common name of the certificate in [Cluster.ClientTLS].
 	// With auth on, etcd takes it as the user of a call that has no token.
 	CertUser = "client"
+	// Domain is a DNS name that every member's certificate holds.
+	Domain = "etcd.test"
 )
 
 // An authority is a throwaway CA that keeps what it issues in a directory.
@@ -109,7 +111,32 @@ func (c *Cluster) adminTLS() *tls.Config {
 
 // ServerName is a DNS name that only this member's certificate holds. Nothing
 // resolves it. Every certificate is also valid for 127.0.0.1 and localhost.
-func (m *Member) ServerName() string { return m.Name + ".etcd.test" }
+func (m *Member) ServerName() string { return m.Name + "." + Domain }
+
+func (m *Member) certify() error {
+	_, err := m.cluster.ca.issue(m.Name, m.ServerName(), Domain, "localhost")
+	return err
+}
+
+// ClientFiles returns the paths of the client's certificate, its key, and the CA's certificate.
+func (c *Cluster) ClientFiles() (cert, key, ca string) {
+	return c.ca.certFile(CertUser), c.ca.keyFile(CertUser), c.ca.certFile(caName)
+}
+
+// RotateCA overwrites every certificate file with one from a new CA, which members
+// trust once restarted. The cluster's own connections keep the old one, so methods
+// that ask a member anything no longer work.
+func (c *Cluster) RotateCA() error {
+	fresh, err := newAuthority(c.ca.dir)
+	if err != nil {
+		return err
+	}
+	c.ca = fresh
+	for _, m := range c.Members() {
+		err = errors.Join(err, m.certify())
+	}
+	return err
+}
 
 func (m *Member) tlsFlags() []string {
 	ca := m.cluster.ca

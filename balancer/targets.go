@@ -1,0 +1,71 @@
+package balancer
+
+import (
+	"errors"
+	"maps"
+
+	grpcresolver "google.golang.org/grpc/resolver"
+
+	"github.com/outrigger/outrigger/health"
+	"github.com/outrigger/outrigger/resolver"
+)
+
+// setTargets gives the pool one connection per target.
+func (p *Pool) setTargets(targets []resolver.Target) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if p.ctx.Err() != nil {
+		return
+	}
+	wanted := map[string]bool{}
+	for _, t := range targets {
+		wanted[t.Address] = true
+		c := (*p.conns.Load())[t.Address]
+		if c != nil && c.target.ServerName != t.ServerName {
+			p.dropConn(c) // it was verified against a name that no longer applies
+			c = nil
+		}
+		if c == nil {
+			c = p.addConn(t)
+		} else if !c.unresolved {
+			continue
+		}
+		if c.unresolved = t.Err != nil; !c.unresolved {
+			c.dial()
+		} else if !errors.Is(t.Err, resolver.ErrResolving) {
+			c.Disconnected(t.Err.Error())
+		}
+	}
+	for name, c := range *p.conns.Load() {
+		if !wanted[name] {
+			p.dropConn(c)
+		}
+	}
+}
+
+func (p *Pool) dropConn(c *Conn) {
+	c.hangUp()
+	// Remove publishes a picker, which wakes a call that picked c as it hung up.
+	c.Remove()
+	p.editConns(func(conns map[string]*Conn) { delete(conns, c.name) })
+}
+
+func (p *Pool) addConn(t resolver.Target) *Conn {
+	p.roster.hints.Lock()
+	hearsay := p.roster.hearsay[t.Source]
+	address, proxied := p.roster.proxied[t.Address]
+	p.roster.hints.Unlock()
+	if !proxied {
+		address = grpcresolver.Address{Addr: t.Address, ServerName: t.ServerName}
+	}
+	c := &Conn{pool: p, name: t.Address, target: t, address: address}
+	c.Endpoint = p.monitor.Add(health.EndpointConfig{Address: t.Address, Redial: c.redial, Hearsay: hearsay})
+	p.editConns(func(conns map[string]*Conn) { conns[c.name] = c })
+	return c
+}
+
+func (p *Pool) editConns(edit func(map[string]*Conn)) {
+	conns := maps.Clone(*p.conns.Load())
+	edit(conns)
+	p.conns.Store(&conns)
+}

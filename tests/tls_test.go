@@ -1,0 +1,79 @@
+package tests
+
+import (
+	"crypto/tls"
+	"crypto/x509"
+	"fmt"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+	clientv3 "go.etcd.io/etcd/client/v3"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
+	"github.com/outrigger/outrigger/client"
+	"github.com/outrigger/outrigger/health"
+	"github.com/outrigger/outrigger/internal/cluster"
+	"github.com/outrigger/outrigger/internal/fakedns"
+)
+
+func TestEachMemberIsVerifiedAgainstItsOwnName(t *testing.T) {
+	t.Parallel()
+	c := startCluster(t, cluster.Config{ClientCertAuth: true})
+	members, dns := c.Members(), fakedns.Start(t)
+	cfg := clientv3.Config{TLS: c.ClientTLS()}
+	cfg.TLS.VerifyConnection = func(s tls.ConnectionState) error {
+		assert.Equal(t, s.PeerCertificates[0].Subject.CommonName+"."+cluster.Domain, s.ServerName)
+		return nil
+	}
+	for _, m := range members {
+		dns.SetHost(m.ServerName(), "127.0.0.1")
+		cfg.Endpoints = append(cfg.Endpoints, fmt.Sprintf("https://%s:%d", m.ServerName(), portOf(m)))
+	}
+	before := open(t, cfg, client.WithDNS(dns.Resolver(), 0))
+	awaitServers(t, before, members...)
+	demote(t, c, members[0])
+	require.NoError(t, members[0].Kill())
+	for _, cli := range []*clientv3.Client{before, open(t, cfg, client.WithDNS(dns.Resolver(), 0))} {
+		eventually(t, "the other two serve", func() bool { return len(servedBy(t, cli, 6)) == 2 })
+		write(t, cli, "k", 1)
+	}
+}
+
+func TestRotatedFilesNeedNoNewClient(t *testing.T) {
+	t.Parallel()
+	c := startCluster(t, cluster.Config{ClientCertAuth: true})
+	cli := connect(t, clientv3.Config{Endpoints: c.Endpoints()}, client.WithTLSFiles(c.ClientFiles()))
+	watch, _ := watchOn(t.Context(), t, c, cli, "k")
+	require.NoError(t, c.RotateCA())
+	for _, m := range c.Members() {
+		require.NoError(t, m.Kill())
+		awaitState(t, cli, m, health.Unreachable)
+		require.NoError(t, m.Restart(t.Context()))
+		awaitState(t, cli, m, health.Healthy)
+		expectEvents(t, watch, write(t, cli, "k", 2)...)
+		assert.Equal(t, m.ID(), must(cli.Status(bounded(t), m.Endpoint())).Header.MemberId)
+	}
+}
+
+func TestCallsFailAtOnceWhenNoEndpointPassesVerification(t *testing.T) {
+	t.Parallel()
+	c := startCluster(t, cluster.Config{ClientCertAuth: true})
+	for cause, spoil := range map[string]func(*tls.Config){
+		"unknown authority": func(cfg *tls.Config) { cfg.RootCAs = x509.NewCertPool() },
+		"expired":           func(cfg *tls.Config) { cfg.Time = func() time.Time { return time.Now().AddDate(1, 0, 0) } },
+		"remote error: tls": func(cfg *tls.Config) { cfg.Certificates = nil },
+	} {
+		cfg := configFor(c)
+		spoil(cfg.TLS)
+		cli := open(t, cfg)
+		_, err := cli.Put(bounded(t), "k", "v")
+		require.ErrorContains(t, err, cause)
+		assert.Equal(t, codes.FailedPrecondition, status.Code(err))
+		assert.True(t, notApplied(err))
+		require.ErrorContains(t, expectEnd(t, cli.Watch(bounded(t), "k")), cause)
+		require.NoError(t, cli.Close())
+	}
+}
