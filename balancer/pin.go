@@ -1,6 +1,7 @@
 package balancer
 
 import (
+	"slices"
 	"time"
 
 	"github.com/outrigger/outrigger/health"
@@ -16,61 +17,81 @@ const (
 // pin is the state of a pool under the [Pinned] policy. It is guarded by pool.publishing.
 type pin struct {
 	conn *Conn
-	// sound is whether conn is healthy, as the timer was last told.
-	sound bool
-	timer *time.Timer
+	// settled is set once others have been hung up for conn's sake. Until then the pin
+	// follows the pool's home, or a whole fleet would take the first member to answer.
+	settled bool
+	// sound is whether conn is healthy, and booked whether the timer is running.
+	sound, booked bool
+	timer         *time.Timer
+}
+
+func (pin *pin) book(after time.Duration) {
+	pin.booked = true
+	pin.timer.Reset(after)
 }
 
 // narrow leaves one healthy candidate in a new view, and books the dialing or
 // hanging up of the others.
 func (p *Pool) narrow(v *View) {
 	pin := p.pin
-	if pin.conn != nil {
+	before, wasSound := pin.conn, pin.sound
+	if pin.settled {
 		// Mere suspicion does not move the pin, but calls go elsewhere meanwhile.
-		if m, listed := v.Member(pin.conn); !listed || m.State.Out() && len(v.healthy) > 0 {
-			pin.conn = nil
-		}
+		m, listed := v.Member(pin.conn)
+		pin.settled = listed && (!m.State.Out() || len(v.healthy) == 0)
 	}
-	var sound bool
-	if len(v.healthy) > 0 {
+	if pin.sound = false; len(v.healthy) > 0 {
 		chosen := v.healthy[v.home(p.homeTurn(), v.healthy)]
-		for _, c := range v.healthy {
-			if c.conn == pin.conn {
-				chosen = c
-			}
+		if !pin.settled {
+			pin.conn = chosen.conn
 		}
-		if pin.conn == nil {
-			pin.conn, pin.sound = chosen.conn, false
+		// v.healthy may list the same member under another URL.
+		i := slices.IndexFunc(v.connected, func(c Candidate) bool { return c.conn == pin.conn })
+		if m, _ := v.Member(pin.conn); i >= 0 && m.State == health.Healthy {
+			chosen, pin.sound = v.connected[i], true
 		}
-		v.healthy, sound = []Candidate{chosen}, chosen.conn == pin.conn
+		v.healthy = []Candidate{chosen}
 	}
 	switch {
-	case sound && (!pin.sound || len(v.connected) > 1):
-		pin.timer.Reset(repinAfter)
-	case !sound && pin.sound:
-		pin.timer.Reset(unpinAfter)
+	case !pin.sound:
+		if wasSound {
+			pin.book(unpinAfter)
+		}
+	case !wasSound || pin.conn != before:
+		pin.book(repinAfter)
+	case !pin.booked && slices.ContainsFunc(v.Members, func(m health.Member) bool { return m.Endpoint != pin.conn.name && m.State != health.Standby }):
+		pin.book(repinAfter)
 	}
-	pin.sound = sound
 }
 
 // applyPin holds the pinned connection alone while it is sound, and all of them otherwise.
 func (p *Pool) applyPin() {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	p.publishing.Lock()
-	keep, sound := p.pin.conn, p.pin.sound
-	p.publishing.Unlock()
 	if p.ctx.Err() != nil {
 		return
 	}
+	p.publishing.Lock()
+	keep, sound := p.pin.conn, p.pin.sound
+	p.pin.booked, p.pin.settled = false, p.pin.settled || sound
+	p.publishing.Unlock()
+
+	var busy bool
 	for _, c := range *p.conns.Load() {
-		m, _ := p.View().Member(c)
 		switch {
-		case sound && c != keep && c.subConn != nil:
+		case !sound && c.subConn == nil && !c.unresolved:
+			c.dial()
+		case !sound || c == keep || c.subConn == nil:
+		case c.InFlight.Load() > 0:
+			busy = true // unprobed, its calls could wait for ever on a dead member
+		default:
 			c.hangUp()
 			c.Rest()
-		case !sound && m.State == health.Standby:
-			c.dial()
 		}
+	}
+	p.publishing.Lock()
+	defer p.publishing.Unlock()
+	if busy && !p.pin.booked {
+		p.pin.book(repinAfter)
 	}
 }

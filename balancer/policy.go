@@ -58,6 +58,7 @@ func LeastLatency() Policy { return leastLatency{} }
 
 // Pinned holds one connection, for fleets so large that one per member is too many. It
 // dials the other endpoints only at the start and when its member gives cause for doubt.
+// A policy that wraps it does not pin.
 func Pinned() Policy { return pinned{} }
 
 type roundRobin struct{}

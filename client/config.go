@@ -59,6 +59,7 @@ func wire(cfg clientv3.Config, opts []Option) (clientv3.Config, *wiring, error) 
 	cfg.DialOptions = slices.Concat(
 		// These drop clientv3's retry loop, which can send a write twice. The caller may override them.
 		[]grpc.DialOption{grpc.WithUnaryInterceptor(nil), grpc.WithStreamInterceptor(nil), balancer.FastReconnect()},
+		s.dialDefaults,
 		cfg.DialOptions,
 		// Being innermost, Outrigger sees requests as the caller's interceptors leave them.
 		[]grpc.DialOption{grpc.WithChainUnaryInterceptor(w.unary), grpc.WithChainStreamInterceptor(w.stream), wired{}},

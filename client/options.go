@@ -6,6 +6,7 @@ import (
 	"net"
 	"time"
 
+	"google.golang.org/grpc"
 	"google.golang.org/grpc/credentials"
 
 	"github.com/outrigger/outrigger/balancer"
@@ -23,6 +24,8 @@ type settings struct {
 	streams  keepalive.Config
 	hooks    Hooks
 	tls      credentials.TransportCredentials
+	// dialDefaults go before the caller's dial options.
+	dialDefaults []grpc.DialOption
 }
 
 // WithWaitForever makes a unary call with no deadline wait for a usable member as

@@ -29,11 +29,10 @@ func Dial(cfg clientv3.Config, opts ...Option) (*grpc.ClientConn, error) {
 		grpc.MaxCallSendMsgSize(cmp.Or(max(cfg.MaxCallSendMsgSize, 0), defaultMaxSend)),
 		grpc.MaxCallRecvMsgSize(cmp.Or(max(cfg.MaxCallRecvMsgSize, 0), math.MaxInt32)),
 	)
-	cfg.DialOptions = append([]grpc.DialOption{limits}, cfg.DialOptions...)
 	ctx, cancel := context.WithCancel(cmp.Or(cfg.Context, context.Background()))
 	cfg.Context = ctx
 	forStubs := func(s *settings) error {
-		s.streams.HandBackRefusals = false
+		s.streams.HandBackRefusals, s.dialDefaults = false, []grpc.DialOption{limits}
 		return nil
 	}
 	cli, s, err := connect(cfg, append([]Option{forStubs}, opts...))

@@ -25,7 +25,7 @@ type call struct {
 	plan      plan
 	recording *recording
 
-	// avoid lists members to try last, and answered is the one that gave the reply.
+	// avoid lists members to try last, and answered is the one that gave the latest reply or error.
 	avoid    []*balancer.Conn
 	answered *balancer.Conn
 	// doubtful is set once an attempt has ended with an unknown outcome.
@@ -46,8 +46,7 @@ func (c *call) run(reply any) error {
 			}
 		}
 		r := c.try(c.ctx, conn, reply, c.opts, nil)
-		if r.err == nil {
-			c.answered = r.conn
+		if c.answered = r.conn; r.err == nil {
 			return nil
 		}
 		c.doubtful = c.doubtful || r.rule.Outcome == Unknown

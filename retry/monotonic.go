@@ -1,7 +1,10 @@
 package retry
 
 import (
+	"slices"
+
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	"google.golang.org/protobuf/proto"
 
 	"github.com/outrigger/outrigger/health"
@@ -11,46 +14,61 @@ import (
 // the client had seen when it began. A stale reply is followed by a linearizable
 // read or, without a quorum, by a try of each other member first.
 func (c *call) runMonotonic(reply any) error {
-	linearizable := asLinearizable(c.req)
-	if linearizable == nil {
-		return c.run(reply)
+	ranges := rangesOf(c.req)
+	if txn, _ := c.req.(*pb.TxnRequest); len(ranges)+len(txn.GetCompare()) == 0 {
+		return c.run(reply) // it reads no key
 	}
 	floor := c.pool.Revision()
-	for range len(c.pool.View().Members) + 1 {
-		if err := c.run(reply); err != nil || headerOf(reply).GetRevision() >= floor {
+	asksAhead := slices.ContainsFunc(ranges, func(r *pb.RangeRequest) bool { return r.GetRevision() > floor })
+	for range max(len(c.pool.View().Members), 1) {
+		err := c.run(reply)
+		// A member that takes a revision already seen for a future one is stale too.
+		if err == nil && headerOf(reply).GetRevision() >= floor || err != nil && (asksAhead || !is(err, rpctypes.ErrGRPCFutureRev)) {
 			return err
 		}
-		if c.pool.View().Quorum == health.Proven {
+		if c.avoid = append(c.avoid, c.answered); c.pool.View().Quorum == health.Proven {
 			break
 		}
-		c.avoid = append(c.avoid, c.answered)
 	}
-	c.req, c.plan, c.avoid = linearizable, planFor(c.method, linearizable), nil
+	c.req = asLinearizable(c.req)
+	c.plan = planFor(c.method, c.req)
 	err := c.run(reply)
 	if revision := headerOf(reply).GetRevision(); err == nil && revision < floor {
 		c.pool.Rewind(revision) // the history went back, and no member will reach the floor soon
 	}
+	if resp, ok := reply.(*pb.TxnResponse); ok && len(ranges) == 0 {
+		resp.Responses = nil // the answer to the read that asLinearizable added
+	}
 	return err
 }
 
-// asLinearizable returns a linearizable copy of a key-value read, or nil for any other request.
-func asLinearizable(req any) any {
+// rangesOf returns the reads in a request that needs no quorum.
+func rangesOf(req any) (ranges []*pb.RangeRequest) {
 	switch r := req.(type) {
 	case *pb.RangeRequest:
-		r = proto.CloneOf(r)
-		r.Serializable = false
-		return r
+		return []*pb.RangeRequest{r}
 	case *pb.TxnRequest:
-		r = proto.CloneOf(r)
-		for _, op := range append(r.Success[:len(r.Success):len(r.Success)], r.Failure...) {
-			op.GetRequestRange().Serializable = false
+		for _, op := range slices.Concat(r.GetSuccess(), r.GetFailure()) {
+			ranges = append(ranges, op.GetRequestRange())
 		}
-		if len(r.Success)+len(r.Failure) == 0 {
-			return nil
-		}
-		return r
 	}
-	return nil
+	return ranges
+}
+
+// asLinearizable returns a linearizable copy of a request that reads keys.
+func asLinearizable(req any) any {
+	message, _ := req.(proto.Message)
+	message = proto.Clone(message)
+	ranges := rangesOf(message)
+	for _, r := range ranges {
+		r.Serializable = false
+	}
+	if txn, ok := message.(*pb.TxnRequest); ok && len(ranges) == 0 {
+		// etcd serves bare comparisons locally. A compared key is one that the user may read.
+		read := &pb.RangeRequest{Key: txn.GetCompare()[0].GetKey(), CountOnly: true}
+		txn.Success = []*pb.RequestOp{{Request: &pb.RequestOp_RequestRange{RequestRange: read}}}
+	}
+	return message
 }
 
 func headerOf(reply any) *pb.ResponseHeader {
