@@ -40,7 +40,6 @@ func TestTheRecordNamesTheCauseOfADeadline(t *testing.T) {
 		"connection refused": func(r *rig) { r.cluster.SetFaults(fake.Down); r.open() },
 		"stopped answering":  func(r *rig) { r.connect(); r.cluster.SetFaults(fake.Blackholed) },
 		"no quorum":          func(r *rig) { r.connect(); r.cluster.SetFaults(fake.Isolated) },
-		"unknown authority":  func(r *rig) { r.useUntrustedCluster(); r.open() },
 	} {
 		t.Run(cause, func(t *testing.T) {
 			simulate(t, func(r *rig) {
@@ -53,6 +52,18 @@ func TestTheRecordNamesTheCauseOfADeadline(t *testing.T) {
 			})
 		})
 	}
+}
+
+func TestCallsFailAtOnceWhenNoEndpointIsTrusted(t *testing.T) {
+	simulate(t, func(r *rig) {
+		r.useUntrustedCluster()
+		r.open()
+		ctx, recorder := retry.WithRecorder(r.within(time.Millisecond))
+		_, err := r.cli.Get(ctx, "k")
+		r.expect(status.Code(err) == codes.FailedPrecondition && strings.Contains(err.Error(), "unknown authority"), "got %v", err)
+		known := recorder.Last().Cluster
+		r.expect(strings.Contains(known.String(), "unknown authority"), "recorded %v", known)
+	})
 }
 
 func (r *rig) useUntrustedCluster() {
