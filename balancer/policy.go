@@ -37,10 +37,20 @@ type Candidate struct {
 }
 
 // Latency is the usual duration of a small read on the member.
-func (c Candidate) Latency() time.Duration { return c.conn.Latency() }
+func (c Candidate) Latency() time.Duration {
+	if c.conn == nil { // made by a policy's test
+		return 0
+	}
+	return c.conn.Latency()
+}
 
 // InFlight is the number of this client's unary calls that the member has yet to answer.
-func (c Candidate) InFlight() int { return int(c.conn.InFlight.Load()) }
+func (c Candidate) InFlight() int {
+	if c.conn == nil {
+		return 0
+	}
+	return int(c.conn.InFlight.Load())
+}
 
 // Default sends writes to the leader, and reads to each member in turn.
 func Default() Policy { return leaderWrites{} }

@@ -111,7 +111,7 @@ func (p *Pool) SetToken(token string) { p.monitor.SetToken(token) }
 func (p *Pool) Revision() int64 { return p.monitor.Revision() }
 
 // Rewind lowers [Pool.Revision], once the cluster's history is known to have gone back.
-func (p *Pool) Rewind(revision int64) { p.monitor.Rewind(revision) }
+func (p *Pool) Rewind(from, to int64) { p.monitor.Rewind(from, to) }
 
 // Context ends when the gRPC connection closes.
 func (p *Pool) Context() context.Context { return p.ctx }

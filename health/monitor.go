@@ -114,7 +114,8 @@ func (m *Monitor) Snapshot() Snapshot {
 func (m *Monitor) Revision() int64 { return m.revision.Load() }
 
 // Rewind lowers [Monitor.Revision], once the cluster's history is known to have gone back.
-func (m *Monitor) Rewind(revision int64) { m.revision.Store(revision) }
+// It does nothing if that is no longer from.
+func (m *Monitor) Rewind(from, to int64) { m.revision.CompareAndSwap(from, to) }
 
 // Close ends all probes and waits for them.
 func (m *Monitor) Close() {

@@ -34,7 +34,7 @@ func (c *call) runMonotonic(reply any) error {
 	c.plan = planFor(c.method, c.req)
 	err := c.run(reply)
 	if revision := headerOf(reply).GetRevision(); err == nil && revision < floor {
-		c.pool.Rewind(revision) // the history went back, and no member will reach the floor soon
+		c.pool.Rewind(floor, revision) // the history went back, and no member will reach the floor soon
 	}
 	if resp, ok := reply.(*pb.TxnResponse); ok && len(ranges) == 0 {
 		resp.Responses = nil // the answer to the read that asLinearizable added
