@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"net"
+	"strings"
 	"time"
 
 	"google.golang.org/grpc"
@@ -76,6 +77,19 @@ func WithDNS(dns *net.Resolver, refresh time.Duration) Option {
 			return fmt.Errorf("WithDNS: a refresh every %v is more often than once a second", refresh)
 		}
 		s.balancer.DNS, s.balancer.DNSRefresh = dns, refresh
+		return nil
+	}
+}
+
+// WithExactlyOnceWrites lets each Put, Delete and Txn survive a lost reply: it is sent
+// again, applied once, and answered with its true reply. To know what ran, the client
+// stores one small receipt per concurrent write under prefix, which it must be allowed
+// to read and write.
+func WithExactlyOnceWrites(prefix string) Option {
+	return func(s *settings) error {
+		if s.retry.ReceiptPrefix = strings.TrimSpace(prefix); strings.Trim(s.retry.ReceiptPrefix, "/") == "" {
+			return fmt.Errorf("WithExactlyOnceWrites: the prefix %q names no place for the receipts", prefix)
+		}
 		return nil
 	}
 }

@@ -30,6 +30,8 @@ type call struct {
 	answered *balancer.Conn
 	// doubtful is set once an attempt has ended with an unknown outcome.
 	doubtful bool
+	// applied is set if the write is known to have run although its reply is lost.
+	applied bool
 	// failures and refusals count errors that were retried, and auth refusals.
 	failures, refusals int
 }
@@ -50,7 +52,7 @@ func (c *call) run(reply any) error {
 			return nil
 		}
 		c.doubtful = c.doubtful || r.rule.Outcome == Unknown
-		if c.ended(r.err) || r.rule.Action == Return || c.doubtful && !c.plan.repeatable() || tries >= c.cfg.MaxAttempts {
+		if c.ended(r.err) || r.rule.Action == Return || c.doubtful && !c.plan.repeatable() && c.plan.resend == never || tries >= c.cfg.MaxAttempts {
 			return r.err
 		}
 		if err := c.prepareRepeat(r); err != nil {
@@ -153,7 +155,7 @@ func (c *call) excused(r result) bool {
 func (c *call) conclude(err error) error {
 	outcome := NotApplied
 	switch {
-	case err == nil:
+	case err == nil || c.applied:
 		outcome = Applied
 	case c.doubtful:
 		outcome = Unknown

@@ -2,9 +2,9 @@
 // applying a write twice.
 //
 // Reads are retried, and hedged on another member when theirs falls silent. A write
-// is sent again only on proof that it did not run; when there is none, the caller is
-// told so, and [OutcomeOf] reads that from the error. [Methods] and [Rules] are the
-// tables that decide.
+// is sent again only on proof that it did not run, or where a repeat cannot apply twice.
+// When its fate stays open, the caller is told so, and [OutcomeOf] reads that from the
+// error. [Methods] and [Rules] are the tables that decide.
 package retry
 
 import (
@@ -34,6 +34,8 @@ type Config struct {
 	// MonotonicReads keeps serializable reads from going back behind a revision that
 	// the connection has seen.
 	MonotonicReads bool
+	// ReceiptPrefix, if set, makes key-value writes exactly-once, with receipts stored under it.
+	ReceiptPrefix string
 	// Credentials, if set, supplies the auth token.
 	Credentials Credentials
 }
@@ -52,6 +54,8 @@ type Caller struct {
 	pool   *balancer.Pool
 	cfg    Config
 	budget budget
+	// receipts is nil unless writes are exactly-once.
+	receipts *receipts
 }
 
 // NewCaller returns a caller for cc, whose balancer is pool.
@@ -60,7 +64,11 @@ func NewCaller(cc *grpc.ClientConn, pool *balancer.Pool, cfg Config) *Caller {
 	cfg.Backoff = cmp.Or(max(cfg.Backoff, 0), 25*time.Millisecond)
 	cfg.Jitter = cmp.Or(min(max(cfg.Jitter, 0), 1), 0.5)
 	cfg.GiveUpAfter = cmp.Or(cfg.GiveUpAfter, 30*time.Second)
-	return &Caller{cc: cc, pool: pool, cfg: cfg}
+	c := &Caller{cc: cc, pool: pool, cfg: cfg}
+	if cfg.ReceiptPrefix != "" {
+		c.receipts = newReceipts(c, cfg.ReceiptPrefix)
+	}
+	return c
 }
 
 // Pool returns the connection's balancer.
@@ -76,7 +84,7 @@ func (c *Caller) Invoke(ctx context.Context, method string, req, reply any, invo
 	if c.cfg.MonotonicReads && call.plan.need == balancer.LocalRead {
 		return call.conclude(call.runMonotonic(reply))
 	}
-	return call.conclude(call.run(reply))
+	return call.conclude(call.runSettled(reply))
 }
 
 // MonotonicReads returns [Config.MonotonicReads].

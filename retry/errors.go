@@ -65,7 +65,7 @@ func Rules() []Rule {
 	// etcd can perform a write and then report that the database is full.
 	add(Rule{Outcome: Unknown, Action: Return}, rpctypes.ErrGRPCNoSpace)
 	add(Rule{Outcome: NotApplied, Action: Return, onArrival: true},
-		rpctypes.ErrGRPCInvalidClientAPIVersion, text("trying to send message larger than max"))
+		rpctypes.ErrGRPCInvalidClientAPIVersion, text(sendLimitMessage))
 	add(Rule{Outcome: NotApplied, Action: Return},
 		rpctypes.ErrGRPCEmptyKey, rpctypes.ErrGRPCKeyNotFound, rpctypes.ErrGRPCValueProvided, rpctypes.ErrGRPCLeaseProvided,
 		rpctypes.ErrGRPCTooManyOps, rpctypes.ErrGRPCDuplicateKey, rpctypes.ErrGRPCInvalidSortOption,
@@ -84,6 +84,9 @@ func Rules() []Rule {
 	add(Rule{Outcome: Unknown, Action: Return}, rpctypes.ErrGRPCMemberNotLearner)
 	return rules
 }
+
+// sendLimitMessage starts gRPC's refusal of a request over the client's own limit.
+const sendLimitMessage = "trying to send message larger than max"
 
 var rules = Rules()
 

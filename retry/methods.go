@@ -51,11 +51,11 @@ func Methods() []Method {
 		{pb.KV_RangeStream_FullMethodName, Restarted, "The revision comes only in the last message."},
 		{pb.KV_Put_FullMethodName, Write, "A repeat makes a new revision, and can undo another client's write."},
 		{pb.KV_DeleteRange_FullMethodName, Write, "A repeat can delete what was written in between."},
-		{pb.KV_Txn_FullMethodName, Write, "A Txn that only reads is a read."},
-		{pb.KV_Compact_FullMethodName, Write, "A repeat fails as already compacted."},
+		{pb.KV_Txn_FullMethodName, Write, "One that only reads is a read. One guarded by a mod revision that it changes may be repeated; if the repeat's comparison fails, the outcome is unknown."},
+		{pb.KV_Compact_FullMethodName, Write, "May be repeated, unless physical. A repeat that fails as already compacted has succeeded."},
 		{pb.Watch_Watch_FullMethodName, Resumed, "Each watch resumes from its own cursor."},
-		{pb.Lease_LeaseGrant_FullMethodName, Write, "A repeat makes a second lease, or fails as existing."},
-		{pb.Lease_LeaseRevoke_FullMethodName, Write, "A repeat fails as not found."},
+		{pb.Lease_LeaseGrant_FullMethodName, Write, "May be repeated if the client chose the ID at random. A repeat that fails as existing has succeeded."},
+		{pb.Lease_LeaseRevoke_FullMethodName, Write, "May be repeated. A repeat that fails as not found has succeeded."},
 		{pb.Lease_LeaseKeepAlive_FullMethodName, Resumed, "Unanswered renewals are sent again."},
 		{pb.Lease_LeaseTimeToLive_FullMethodName, Read, ""},
 		{pb.Lease_LeaseLeases_FullMethodName, Read, "Needs no quorum."},
@@ -119,7 +119,11 @@ type plan struct {
 	class health.Class
 	// provesQuorum is whether success shows that the member reached a quorum.
 	provesQuorum bool
+	resend       resend
 }
+
+// dispensable reports whether nothing is lost by giving up an attempt for another.
+func (p plan) dispensable() bool { return p.repeatable() || p.resend == freely }
 
 func (p plan) repeatable() bool {
 	return p.kind == Read || p.kind == Repeatable || p.kind == MemberRead
@@ -137,6 +141,10 @@ func planFor(method string, req any) plan {
 		return txnPlan(r)
 	case *pb.LeaseGrantRequest, *pb.LeaseRevokeRequest:
 		return writePlan(Write, false)
+	case *pb.CompactionRequest:
+		if !r.GetPhysical() {
+			return writePlan(Write, true)
+		}
 	case *pb.LeaseLeasesRequest:
 		return readPlan(false, true)
 	case *pb.MemberListRequest:

@@ -98,13 +98,13 @@ func (s *supervisor) settle(v *balancer.View) bool {
 	switch plan := s.call.plan; {
 	case listed && m.Silences != s.silences:
 		s.givenUp = "it stopped answering altogether"
-	case listed && m.Redials != s.redials && plan.repeatable() && m.State == health.Healthy:
+	case listed && m.Redials != s.redials && plan.dispensable() && m.State == health.Healthy:
 		s.givenUp = "a new connection answers sooner"
 	case s.waitedOutQuorum(v, m):
 		s.givenUp = "no member proves quorum"
 	case plan.kind == Read:
 		return s.hedges < maxHedges && s.tryHedge(v, m)
-	case plan.repeatable() && m.State.Out() && v.Quorum == health.Proven:
+	case plan.dispensable() && m.State.Out() && v.Quorum == health.Proven:
 		s.givenUp = "it is " + m.State.String()
 	case plan.kind == Composite:
 		// These wait by design, and outlive an election on a healthy member.
@@ -133,6 +133,9 @@ func (s *supervisor) waitedOutQuorum(v *balancer.View, m health.Member) bool {
 func (s *supervisor) lostInElection(v *balancer.View, m health.Member) bool {
 	if s.term == 0 || v.Term <= s.term || !s.call.plan.provesQuorum {
 		return false
+	}
+	if s.call.plan.dispensable() {
+		return true
 	}
 	if s.deposed.IsZero() {
 		s.deposed = time.Now()

@@ -42,6 +42,14 @@ func contenders() []contender {
 			connect:     func(cfg clientv3.Config) (*clientv3.Client, error) { return client.New(cfg) },
 			notApplied:  func(err error) bool { return retry.OutcomeOf(err) == retry.NotApplied },
 		},
+		{
+			name:        "exactly-once",
+			description: "this library, with WithExactlyOnceWrites",
+			connect: func(cfg clientv3.Config) (*clientv3.Client, error) {
+				return client.New(cfg, client.WithExactlyOnceWrites("receipts"))
+			},
+			notApplied: func(err error) bool { return retry.OutcomeOf(err) == retry.NotApplied },
+		},
 	}
 }
 

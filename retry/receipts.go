@@ -1,0 +1,191 @@
+package retry
+
+import (
+	"bytes"
+	"slices"
+	"strconv"
+	"strings"
+
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"go.etcd.io/etcd/api/v3/mvccpb"
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+)
+
+// receipts makes writes exactly-once. Each runs inside a guarded Txn that requires a
+// receipt key to be unchanged and changes it. So a write is applied at most once however
+// often it is sent, and the key then says which write it was, and at which revision.
+//
+// The format is stored in etcd and described in the manual. Keys are
+// PREFIX/v1/LEASE/SLOT; values are a count of the slot's writes, followed for a Txn
+// by ":then" or ":else".
+type receipts struct {
+	*slots
+	reserved span
+}
+
+const thenMark, elseMark = ":then", ":else"
+
+func newReceipts(caller *Caller, prefix string) *receipts {
+	home := strings.TrimRight(prefix, "/") + "/v1/"
+	return &receipts{slots: newSlots(caller, home), reserved: span{[]byte(home), []byte(strings.TrimSuffix(home, "/") + "0")}}
+}
+
+func (r *receipts) run(c *call, op *pb.RequestOp, reply any) error {
+	if r.touchedBy(op) {
+		return status.Errorf(codes.InvalidArgument, "the write covers %q, where this client keeps its receipts", r.home)
+	}
+	s, err := r.take(c.ctx)
+	if err != nil {
+		return err
+	}
+	defer r.giveBack(s)
+	method, req, plan := c.method, c.req, c.plan
+	defer func() { c.method = method }()
+	for tries := uint(1); ; tries++ {
+		if s.key == nil {
+			if err := r.open(c, s); err != nil {
+				return err
+			}
+		}
+		c.method, c.plan.resend = pb.KV_Txn_FullMethodName, freely
+		settled, err := r.write(c, s, op, reply)
+		switch {
+		case !c.doubtful && exceedsLimits(err):
+			// The write may fit without its receipt. It is then at most once, as by default.
+			c.method, c.req, c.plan = method, req, plan
+			return c.runWithoutReceipt(reply)
+		case is(err, rpctypes.ErrGRPCPermissionDenied):
+			if denied := r.open(c, s); status.Code(denied) == codes.PermissionDenied {
+				return denied
+			}
+			return err
+		case err != nil || settled:
+			return err
+		case tries >= c.cfg.MaxAttempts:
+			return status.Errorf(codes.Aborted, "something keeps changing the receipts under %q", r.home)
+		}
+	}
+}
+
+// write sends op under the slot's present revision. If it returns neither true nor an
+// error, the slot had changed, and op is proven not to have been applied.
+func (r *receipts) write(c *call, s *slot, op *pb.RequestOp, reply any) (settled bool, err error) {
+	s.writes++
+	mark := strconv.AppendUint(nil, s.writes, 10)
+	c.req = &pb.TxnRequest{
+		Compare: []*pb.Compare{modRevisionIs(s.key, s.revision)},
+		Success: withReceipt(op, s, mark),
+		Failure: []*pb.RequestOp{getOp(s.key)},
+	}
+	required, before := s.revision, max(s.revision, c.pool.Revision())
+	resp := &pb.TxnResponse{}
+	if err := c.run(resp); err != nil {
+		return false, err
+	}
+	if resp.GetSucceeded() {
+		s.revision = resp.GetHeader().GetRevision()
+		if inner := resp.GetResponses()[0].GetResponseTxn(); inner != nil {
+			inner.Responses = inner.Responses[:len(inner.Responses)-1]
+		}
+		return true, unwrap(reply, resp.GetResponses()[0], resp.GetHeader())
+	}
+
+	key, receipt := s.key, receiptIn(resp)
+	if s.revision = receipt.GetModRevision(); receipt == nil {
+		s.key = nil
+	}
+	if !c.doubtful {
+		return false, nil
+	}
+	if !bears(receipt, mark) {
+		// The receipt was deleted or overwritten, perhaps after the lost attempt had left its mark.
+		if receipt, err = c.successor(key, required, before, resp.GetHeader().GetRevision()); err != nil {
+			return false, err
+		}
+		if !bears(receipt, mark) {
+			c.doubtful = false
+			return false, nil
+		}
+	}
+	rebuilt, err := rebuild(c.readAt, op, receipt.GetModRevision(), bytes.HasSuffix(receipt.GetValue(), []byte(thenMark)), key)
+	if err != nil {
+		return true, c.replyUnavailable(err)
+	}
+	resp.Header.Revision = receipt.GetModRevision()
+	return true, unwrap(reply, rebuilt, resp.GetHeader())
+}
+
+// successor bisects the key's history for what replaced its version of the given mod
+// revision, which happened no later than revision last. Nil is a deletion, or a change
+// at or before revision first, which no attempt can have made.
+func (c *call) successor(key []byte, modRevision, first, last int64) (*mvccpb.KeyValue, error) {
+	at := func(revision int64) (*mvccpb.KeyValue, error) {
+		resp, err := c.readAt(&pb.RangeRequest{Key: key, Revision: revision})
+		if len(resp.GetKvs()) == 0 {
+			return nil, err
+		}
+		return resp.GetKvs()[0], nil
+	}
+	for last-first > 1 {
+		middle := first + (last-first)/2
+		kv, err := at(middle)
+		if err != nil {
+			return nil, err
+		}
+		if kv.GetModRevision() == modRevision {
+			first = middle
+		} else {
+			last = middle
+		}
+	}
+	return at(last)
+}
+
+func (c *call) readAt(req *pb.RangeRequest) (*pb.RangeResponse, error) {
+	resp := &pb.RangeResponse{}
+	return resp, c.aside(pb.KV_Range_FullMethodName, req).run(resp)
+}
+
+func (r *receipts) touchedBy(op *pb.RequestOp) bool {
+	if written, ok := writtenBy(op); ok {
+		return written.overlaps(r.reserved)
+	}
+	txn := op.GetRequestTxn()
+	return slices.ContainsFunc(txn.GetSuccess(), r.touchedBy) || slices.ContainsFunc(txn.GetFailure(), r.touchedBy)
+}
+
+func exceedsLimits(err error) bool {
+	return is(err, rpctypes.ErrGRPCTooManyOps) || is(err, rpctypes.ErrGRPCRequestTooLarge) ||
+		err != nil && strings.HasPrefix(rpctypes.ErrorDesc(err), sendLimitMessage)
+}
+
+// withReceipt puts the receipt last, so that op's own reads do not see it.
+func withReceipt(op *pb.RequestOp, s *slot, mark []byte) []*pb.RequestOp {
+	receipt := func(branch string) *pb.RequestOp { return putOp(s.key, append(slices.Clip(mark), branch...), s.lease) }
+	txn := op.GetRequestTxn()
+	if txn == nil {
+		return []*pb.RequestOp{op, receipt("")}
+	}
+	return []*pb.RequestOp{asOp(&pb.TxnRequest{
+		Compare: txn.GetCompare(),
+		Success: append(slices.Clip(txn.GetSuccess()), receipt(thenMark)),
+		Failure: append(slices.Clip(txn.GetFailure()), receipt(elseMark)),
+	})}
+}
+
+func bears(receipt *mvccpb.KeyValue, mark []byte) bool {
+	count, _, _ := bytes.Cut(receipt.GetValue(), []byte(":"))
+	return bytes.Equal(count, mark)
+}
+
+// receiptIn returns the key that a Txn read last, or nil if it does not exist.
+func receiptIn(resp *pb.TxnResponse) *mvccpb.KeyValue {
+	if n := len(resp.GetResponses()); n > 0 {
+		if kvs := resp.GetResponses()[n-1].GetResponseRange().GetKvs(); len(kvs) > 0 {
+			return kvs[0]
+		}
+	}
+	return nil
+}

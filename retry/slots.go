@@ -1,0 +1,171 @@
+package retry
+
+import (
+	"context"
+	"fmt"
+	"sync"
+	"time"
+
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+)
+
+const (
+	// maxSlots bounds a client's receipts. Further concurrent writes wait for one.
+	maxSlots = 4096
+	// receiptTTL is how long receipts outlast their client.
+	receiptTTL = 60 * time.Second
+)
+
+// slot is one receipt key. It serves one write at a time.
+type slot struct {
+	number int
+	// key is empty until the slot has been opened under lease.
+	key   []byte
+	lease int64
+	// revision is the key's mod revision as last seen, and writes counts its uses.
+	revision int64
+	writes   uint64
+}
+
+// slots hands out receipt keys, and keeps alive the lease that they hang on.
+type slots struct {
+	caller *Caller
+	// home is the part of every key before the lease's ID.
+	home string
+
+	// taken has an element for each slot in use, and granting one while the lease is replaced.
+	taken, granting chan struct{}
+	renewals        sync.WaitGroup
+
+	// mu guards the fields below.
+	mu     sync.Mutex
+	free   []*slot
+	made   int
+	lease  int64
+	closed bool
+}
+
+func newSlots(caller *Caller, home string) *slots {
+	s := &slots{caller: caller, home: home, taken: make(chan struct{}, maxSlots), granting: make(chan struct{}, 1)}
+	caller.pool.OnClose(func() {
+		s.mu.Lock()
+		s.closed = true
+		s.mu.Unlock()
+		s.renewals.Wait()
+	})
+	return s
+}
+
+func acquire(ctx context.Context, semaphore chan struct{}) error {
+	select {
+	case semaphore <- struct{}{}:
+		return nil
+	case <-ctx.Done():
+		return status.FromContextError(ctx.Err()).Err()
+	}
+}
+
+func (s *slots) take(ctx context.Context) (*slot, error) {
+	if err := acquire(ctx, s.taken); err != nil {
+		return nil, err
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if n := len(s.free); n > 0 {
+		taken := s.free[n-1]
+		s.free = s.free[:n-1]
+		return taken, nil
+	}
+	s.made++
+	return &slot{number: s.made}, nil
+}
+
+// giveBack frees a slot even if its write's outcome is unknown. The next write
+// requires the same revision, so at most one of the two is applied.
+func (s *slots) giveBack(used *slot) {
+	s.mu.Lock()
+	s.free = append(s.free, used)
+	s.mu.Unlock()
+	<-s.taken
+}
+
+// open creates the slot's key if need be, and learns its revision. That is a write of
+// its own, so that no user's write ever depends on a key's absence, which can recur.
+func (s *slots) open(c *call, target *slot) error {
+	for dead := int64(0); ; {
+		lease, err := s.leaseOtherThan(c, dead)
+		if err != nil {
+			return err
+		}
+		key := fmt.Appendf(nil, "%s%016x/%d", s.home, lease, target.number)
+		create := c.aside(pb.KV_Txn_FullMethodName, &pb.TxnRequest{
+			Compare: []*pb.Compare{modRevisionIs(key, 0)},
+			Success: []*pb.RequestOp{putOp(key, []byte("0"), lease), getOp(key)},
+			Failure: []*pb.RequestOp{getOp(key)},
+		})
+		create.plan.resend = freely
+		resp := &pb.TxnResponse{}
+		switch err := create.run(resp); {
+		case is(err, rpctypes.ErrGRPCLeaseNotFound):
+			dead = lease
+			continue
+		case is(err, rpctypes.ErrGRPCPermissionDenied):
+			return status.Errorf(codes.PermissionDenied, "exactly-once writes need permission to read and write the keys under %q", s.home)
+		case err != nil:
+			return err
+		}
+		target.key, target.lease, target.revision = key, lease, receiptIn(resp).GetModRevision()
+		return nil
+	}
+}
+
+func (s *slots) leaseOtherThan(c *call, dead int64) (int64, error) {
+	if err := acquire(c.ctx, s.granting); err != nil {
+		return 0, err
+	}
+	defer func() { <-s.granting }()
+	if lease := s.currentLease(); lease != 0 && lease != dead {
+		return lease, nil
+	}
+	resp := &pb.LeaseGrantResponse{}
+	grant := c.aside(pb.Lease_LeaseGrant_FullMethodName, &pb.LeaseGrantRequest{TTL: int64(receiptTTL.Seconds())})
+	if err := grant.runWithoutReceipt(resp); err != nil {
+		return 0, err
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.lease == 0 && !s.closed {
+		s.renewals.Go(s.keepAlive)
+	}
+	s.lease = resp.GetID()
+	return s.lease, nil
+}
+
+func (s *slots) currentLease() int64 {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.lease
+}
+
+// keepAlive ignores failures. If the lease is lost, the next write finds out and takes another.
+func (s *slots) keepAlive() {
+	const interval = receiptTTL / 4
+	ticker := time.NewTicker(interval)
+	defer ticker.Stop()
+	for closing := s.caller.pool.Context(); ; {
+		select {
+		case <-closing.Done():
+			return
+		case <-ticker.C:
+		}
+		ctx, cancel := context.WithTimeout(closing, interval)
+		stream, err := pb.NewLeaseClient(s.caller.cc).LeaseKeepAlive(ctx)
+		if err == nil && stream.Send(&pb.LeaseKeepAliveRequest{ID: s.currentLease()}) == nil {
+			_, _ = stream.Recv()
+		}
+		cancel()
+	}
+}

@@ -1,0 +1,182 @@
+package tests
+
+import (
+	"context"
+	"flag"
+	"fmt"
+	"math/rand/v2"
+	"os"
+	"path/filepath"
+	"sync"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	clientv3 "go.etcd.io/etcd/client/v3"
+	"go.uber.org/zap"
+	"google.golang.org/grpc"
+	"google.golang.org/protobuf/proto"
+
+	"github.com/outrigger/outrigger/balancer"
+	"github.com/outrigger/outrigger/client"
+	"github.com/outrigger/outrigger/internal/checker"
+	"github.com/outrigger/outrigger/internal/cluster"
+)
+
+var (
+	longRun     = flag.Duration("long", 0, "run the checker for this long, over all configurations")
+	checkerSeed = flag.Uint64("seed", 0, "the checker's first seed; random if 0")
+)
+
+type configuration struct {
+	name string
+	opts []client.Option
+}
+
+// configurations lists what the checker runs over. A short run takes the first two.
+func configurations() []configuration {
+	exactlyOnce := client.WithExactlyOnceWrites("receipts")
+	return []configuration{
+		{"default", nil},
+		{"exactly-once", []client.Option{exactlyOnce}},
+		{"round-robin", []client.Option{client.WithPolicy(balancer.RoundRobin())}},
+		{"leader-only", []client.Option{client.WithPolicy(balancer.LeaderOnly())}},
+		{"least-latency", []client.Option{client.WithPolicy(balancer.LeastLatency())}},
+		{"pinned", []client.Option{client.WithPolicy(balancer.Pinned())}},
+		{"exactly-once-round-robin", []client.Option{exactlyOnce, client.WithPolicy(balancer.RoundRobin())}},
+	}
+}
+
+func checkerConfig(c *cluster.Cluster) clientv3.Config {
+	return clientv3.Config{Endpoints: c.Endpoints(), AutoSyncInterval: 500 * time.Millisecond, Logger: zap.NewNop()}
+}
+
+func checkRound(t *testing.T, cfg configuration, seed uint64, faults int) {
+	c := startCluster(t, cluster.Config{Size: 5})
+	report, err := checker.Run(t.Context(), c, checker.Config{
+		Seed: seed, Faults: faults, Dir: filepath.Join(os.TempDir(), fmt.Sprint("outrigger-check-", seed)),
+		Connect: func() (*clientv3.Client, error) { return client.New(checkerConfig(c), cfg.opts...) },
+	})
+	t.Logf("seed %d: %+v", seed, report)
+	require.NoError(t, err)
+}
+
+func TestHistoriesKeepEveryGuarantee(t *testing.T) {
+	t.Parallel()
+	seed := *checkerSeed
+	if seed == 0 {
+		seed = uint64(rand.Uint32())
+	}
+	all := configurations()
+	if *longRun == 0 {
+		for i, cfg := range all[:2] {
+			t.Run(cfg.name, func(t *testing.T) {
+				t.Parallel()
+				checkRound(t, cfg, seed+uint64(i), 4)
+			})
+		}
+		return
+	}
+	for round, end := 0, time.Now().Add(*longRun); time.Now().Before(end); round++ {
+		cfg := all[round%len(all)]
+		t.Run(cfg.name, func(t *testing.T) { checkRound(t, cfg, seed+uint64(round), 10) })
+	}
+}
+
+func TestCheckerCatchesBrokenClients(t *testing.T) {
+	t.Parallel()
+	for name, tc := range map[string]struct {
+		interceptor grpc.UnaryClientInterceptor
+		watchSlip   int64
+		want        error
+	}{
+		"re-sends writes blindly":    {interceptor: resendBlindly, want: checker.ErrAppliedTwice},
+		"serves stale reads":         {interceptor: cacheReads(), want: checker.ErrNotLinearizable},
+		"resumes a watch one late":   {watchSlip: 1, want: checker.ErrWatch},
+		"resumes a watch one early":  {watchSlip: -1, want: checker.ErrWatch},
+		"calls lost writes refusals": {interceptor: denyLostWrites, want: checker.ErrDenied},
+	} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			c, dir := startCluster(t, cluster.Config{}), t.TempDir()
+			_, err := checker.Run(t.Context(), c, checker.Config{
+				Seed: 1, Faults: 2, Only: checker.LostReplies, Dir: dir,
+				Connect: func() (*clientv3.Client, error) {
+					cfg := checkerConfig(c)
+					cfg.DialOptions = []grpc.DialOption{grpc.WithUnaryInterceptor(tc.interceptor)}
+					cli, err := client.New(cfg)
+					if err == nil && tc.watchSlip != 0 {
+						cli.Watcher = slippingWatcher{cli.Watcher, tc.watchSlip}
+					}
+					return cli, err
+				},
+			})
+			require.ErrorIs(t, err, tc.want)
+			assert.ErrorContains(t, err, "seed 1")
+			assert.FileExists(t, filepath.Join(dir, "history.json"))
+			if tc.want == checker.ErrNotLinearizable {
+				assert.NotEmpty(t, must(filepath.Glob(filepath.Join(dir, "*.html"))))
+			}
+		})
+	}
+}
+
+func resendBlindly(ctx context.Context, method string, req, reply any, cc *grpc.ClientConn, invoker grpc.UnaryInvoker, opts ...grpc.CallOption) error {
+	if invoker(ctx, method, req, reply, cc, opts...) == nil {
+		return nil
+	}
+	return invoker(ctx, method, req, reply, cc, opts...)
+}
+
+func denyLostWrites(ctx context.Context, method string, req, reply any, cc *grpc.ClientConn, invoker grpc.UnaryInvoker, opts ...grpc.CallOption) error {
+	if invoker(ctx, method, req, reply, cc, opts...) == nil {
+		return nil
+	}
+	return fmt.Errorf("etcdserver: no leader")
+}
+
+// cacheReads answers a Range with the reply to the same one before it.
+func cacheReads() grpc.UnaryClientInterceptor {
+	var cache sync.Map
+	return func(ctx context.Context, method string, req, reply any, cc *grpc.ClientConn, invoker grpc.UnaryInvoker, opts ...grpc.CallOption) error {
+		err := invoker(ctx, method, req, reply, cc, opts...)
+		if r, ok := req.(*pb.RangeRequest); ok && err == nil {
+			resp := reply.(*pb.RangeResponse)
+			if earlier, ok := cache.Swap(string(r.Key), proto.CloneOf(resp)); ok {
+				resp.Kvs = earlier.(*pb.RangeResponse).Kvs
+			}
+		}
+		return err
+	}
+}
+
+// slippingWatcher resumes its watch every few replies, at a revision that is off by slip.
+type slippingWatcher struct {
+	clientv3.Watcher
+	slip int64
+}
+
+func (w slippingWatcher) Watch(ctx context.Context, key string, opts ...clientv3.OpOption) clientv3.WatchChan {
+	out := make(chan clientv3.WatchResponse)
+	go func() {
+		defer close(out)
+		for ctx.Err() == nil {
+			stretch, cancel := context.WithCancel(ctx)
+			replies := 0
+			for resp := range w.Watcher.Watch(stretch, key, opts...) {
+				select {
+				case out <- resp:
+				case <-ctx.Done():
+				}
+				if replies++; replies > 20 && len(resp.Events) > 0 {
+					opts = []clientv3.OpOption{clientv3.WithPrefix(), clientv3.WithRev(resp.Events[len(resp.Events)-1].Kv.ModRevision + 1 + w.slip)}
+					break
+				}
+			}
+			cancel()
+		}
+	}()
+	return out
+}
