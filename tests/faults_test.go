@@ -89,6 +89,14 @@ func underFault(tb testing.TB, fault cluster.Fault, calls int, opts ...client.Op
 	return r
 }
 
+// skipIfClusterStalled is for gaps that no client could bridge. Without pre-vote, as on
+// 3.4, a deaf member deposes every leader. The writes have been checked all the same.
+func (r faultRun) skipIfClusterStalled(t *testing.T) {
+	if r.gap > 4500*time.Millisecond {
+		t.Skipf("the cluster itself served nothing for %v, too close to the deadline to judge the client", r.gap)
+	}
+}
+
 func (r faultRun) check(tb testing.TB, fault cluster.Fault) {
 	tb.Helper()
 	assert.Empty(tb, r.Get.Errors, "failed reads")
@@ -106,10 +114,7 @@ func TestCallsRideThroughEveryFault(t *testing.T) {
 		t.Run(fault.Name, func(t *testing.T) {
 			t.Parallel()
 			r := underFault(t, fault, 500)
-			if r.gap > 4500*time.Millisecond {
-				// Without pre-vote, as on 3.4, a deaf member deposes every leader. The writes were checked.
-				t.Skipf("the cluster itself served nothing for %v, too close to the deadline to judge the client", r.gap)
-			}
+			r.skipIfClusterStalled(t)
 			r.check(t, fault)
 			// A client that kept writing through an election would lose a hundred at least.
 			// How many were in flight depends on the machine, and is the benchmark's concern.
