@@ -1,9 +1,9 @@
 package retry
 
 import (
+	"fmt"
+
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
-	"google.golang.org/grpc/codes"
-	"google.golang.org/grpc/status"
 )
 
 // asOp returns a key-value write as an operation of a Txn, or nil for any other request.
@@ -20,7 +20,7 @@ func asOp(req any) *pb.RequestOp {
 }
 
 // unwrap makes the response to an operation the reply to a call of its own.
-func unwrap(reply any, op *pb.ResponseOp, header *pb.ResponseHeader) error {
+func (c *call) unwrap(reply any, op *pb.ResponseOp, header *pb.ResponseHeader) error {
 	switch r := reply.(type) {
 	case *pb.PutResponse:
 		r.Header, r.PrevKv = header, op.GetResponsePut().GetPrevKv()
@@ -29,7 +29,7 @@ func unwrap(reply any, op *pb.ResponseOp, header *pb.ResponseHeader) error {
 	case *pb.TxnResponse:
 		r.Header, r.Succeeded, r.Responses = header, op.GetResponseTxn().GetSucceeded(), op.GetResponseTxn().GetResponses()
 	default:
-		return status.Errorf(codes.Internal, "%s, reply unavailable: cannot fill a %T", Applied.prefix(), reply)
+		return c.replyUnavailable(fmt.Errorf("cannot fill a %T", reply))
 	}
 	return nil
 }

@@ -27,10 +27,10 @@ type replayStep struct {
 	resp *pb.ResponseOp
 }
 
-// rebuild returns the response that op got. For a Txn, succeeded is the branch that it took.
-func rebuild(read func(*pb.RangeRequest) (*pb.RangeResponse, error), op *pb.RequestOp, revision int64, succeeded bool, receiptKey []byte) (*pb.ResponseOp, error) {
+// rebuild returns the response that op got.
+func rebuild(read func(*pb.RangeRequest) (*pb.RangeResponse, error), op *pb.RequestOp, revision int64, receiptKey []byte) (*pb.ResponseOp, error) {
 	r := replay{read: read, revision: revision}
-	resp, err := r.trace(op, &succeeded)
+	resp, err := r.trace(op)
 	if err != nil {
 		return nil, err
 	}
@@ -45,25 +45,22 @@ func rebuild(read func(*pb.RangeRequest) (*pb.RangeResponse, error), op *pb.Requ
 }
 
 // trace follows the branches that were taken. etcd decides them all before it changes anything.
-func (r *replay) trace(op *pb.RequestOp, succeeded *bool) (*pb.ResponseOp, error) {
+func (r *replay) trace(op *pb.RequestOp) (*pb.ResponseOp, error) {
 	txn := op.GetRequestTxn()
 	if txn == nil {
 		r.steps = append(r.steps, replayStep{op, &pb.ResponseOp{}})
 		return r.steps[len(r.steps)-1].resp, nil
 	}
-	if succeeded == nil {
-		held, err := r.held(txn.GetCompare())
-		if err != nil {
-			return nil, err
-		}
-		succeeded = &held
+	succeeded, err := r.held(txn.GetCompare())
+	if err != nil {
+		return nil, err
 	}
-	resp, branch := &pb.TxnResponse{Header: &pb.ResponseHeader{}, Succeeded: *succeeded}, txn.GetFailure()
-	if *succeeded {
+	resp, branch := &pb.TxnResponse{Header: &pb.ResponseHeader{}, Succeeded: succeeded}, txn.GetFailure()
+	if succeeded {
 		branch = txn.GetSuccess()
 	}
 	for _, inner := range branch {
-		traced, err := r.trace(inner, nil)
+		traced, err := r.trace(inner)
 		if err != nil {
 			return nil, err
 		}

@@ -18,14 +18,11 @@ import (
 // often it is sent, and the key then says which write it was, and at which revision.
 //
 // The format is stored in etcd and described in the manual. Keys are
-// PREFIX/v1/LEASE/SLOT; values are a count of the slot's writes, followed for a Txn
-// by ":then" or ":else".
+// PREFIX/v1/LEASE/SLOT; values are a count of the slot's writes.
 type receipts struct {
 	*slots
 	reserved span
 }
-
-const thenMark, elseMark = ":then", ":else"
 
 func newReceipts(caller *Caller, prefix string) *receipts {
 	home := strings.TrimRight(prefix, "/") + "/v1/"
@@ -43,9 +40,16 @@ func (r *receipts) run(c *call, op *pb.RequestOp, reply any) error {
 	defer r.giveBack(s)
 	method, req, plan := c.method, c.req, c.plan
 	defer func() { c.method = method }()
-	for tries := uint(1); ; tries++ {
+	// What etcd refuses only for its receipt is sent without, and so at most once.
+	bare := func() error {
+		c.method, c.req, c.plan = method, req, plan
+		return c.runWithoutReceipt(reply)
+	}
+	for tries := uint(0); ; tries++ {
 		if s.key == nil {
-			if err := r.open(c, s); err != nil {
+			if err := r.open(c, s); is(err, rpctypes.ErrGRPCNoSpace) {
+				return bare()
+			} else if err != nil {
 				return err
 			}
 		}
@@ -53,9 +57,12 @@ func (r *receipts) run(c *call, op *pb.RequestOp, reply any) error {
 		settled, err := r.write(c, s, op, reply)
 		switch {
 		case !c.doubtful && exceedsLimits(err):
-			// The write may fit without its receipt. It is then at most once, as by default.
-			c.method, c.req, c.plan = method, req, plan
-			return c.runWithoutReceipt(reply)
+			return bare()
+		case is(err, rpctypes.ErrGRPCNoSpace) && c.failures == 0 && c.unchanged(s):
+			// A full database takes no receipt, but must take the deletes that free it.
+			// The only attempt has ended, and it left no mark.
+			c.doubtful = false
+			return bare()
 		case is(err, rpctypes.ErrGRPCPermissionDenied):
 			if denied := r.open(c, s); status.Code(denied) == codes.PermissionDenied {
 				return denied
@@ -76,45 +83,50 @@ func (r *receipts) write(c *call, s *slot, op *pb.RequestOp, reply any) (settled
 	mark := strconv.AppendUint(nil, s.writes, 10)
 	c.req = &pb.TxnRequest{
 		Compare: []*pb.Compare{modRevisionIs(s.key, s.revision)},
-		Success: withReceipt(op, s, mark),
+		// The receipt comes last, so that op's own reads do not see it, and at the top
+		// level, since the quota of older etcd versions overlooks nested puts.
+		Success: []*pb.RequestOp{op, putOp(s.key, mark, s.lease)},
 		Failure: []*pb.RequestOp{getOp(s.key)},
 	}
-	required, before := s.revision, max(s.revision, c.pool.Revision())
+	sent, before := *s, max(s.revision, c.pool.Revision())
 	resp := &pb.TxnResponse{}
 	if err := c.run(resp); err != nil {
 		return false, err
 	}
 	if resp.GetSucceeded() {
-		s.revision = resp.GetHeader().GetRevision()
-		if inner := resp.GetResponses()[0].GetResponseTxn(); inner != nil {
-			inner.Responses = inner.Responses[:len(inner.Responses)-1]
-		}
-		return true, unwrap(reply, resp.GetResponses()[0], resp.GetHeader())
+		s.revision, s.version = resp.GetHeader().GetRevision(), s.version+1
+		return true, c.unwrap(reply, resp.GetResponses()[0], resp.GetHeader())
 	}
 
-	key, receipt := s.key, receiptIn(resp)
-	if s.revision = receipt.GetModRevision(); receipt == nil {
+	receipt := receiptIn(resp)
+	if s.see(receipt); receipt.GetLease() != s.lease {
 		s.key = nil
 	}
 	if !c.doubtful {
 		return false, nil
 	}
-	if !bears(receipt, mark) {
+	if receipt.GetVersion() != sent.version+1 || receipt.GetCreateRevision() > sent.revision {
 		// The receipt was deleted or overwritten, perhaps after the lost attempt had left its mark.
-		if receipt, err = c.successor(key, required, before, resp.GetHeader().GetRevision()); err != nil {
+		if receipt, err = c.successor(sent.key, sent.revision, before, resp.GetHeader().GetRevision()); err != nil {
 			return false, err
 		}
-		if !bears(receipt, mark) {
-			c.doubtful = false
-			return false, nil
-		}
 	}
-	rebuilt, err := rebuild(c.readAt, op, receipt.GetModRevision(), bytes.HasSuffix(receipt.GetValue(), []byte(thenMark)), key)
+	if !bytes.Equal(receipt.GetValue(), mark) {
+		c.doubtful = false
+		return false, nil
+	}
+	rebuilt, err := rebuild(c.readAt, op, receipt.GetModRevision(), sent.key)
 	if err != nil {
 		return true, c.replyUnavailable(err)
 	}
 	resp.Header.Revision = receipt.GetModRevision()
-	return true, unwrap(reply, rebuilt, resp.GetHeader())
+	return true, c.unwrap(reply, rebuilt, resp.GetHeader())
+}
+
+// unchanged reports whether the slot's key is proven to be as last seen.
+func (c *call) unchanged(s *slot) bool {
+	resp, err := c.readAt(&pb.RangeRequest{Key: s.key})
+	return err == nil && len(resp.GetKvs()) == 1 && resp.GetKvs()[0].GetModRevision() == s.revision
 }
 
 // successor bisects the key's history for what replaced its version of the given mod
@@ -159,25 +171,6 @@ func (r *receipts) touchedBy(op *pb.RequestOp) bool {
 func exceedsLimits(err error) bool {
 	return is(err, rpctypes.ErrGRPCTooManyOps) || is(err, rpctypes.ErrGRPCRequestTooLarge) ||
 		err != nil && strings.HasPrefix(rpctypes.ErrorDesc(err), sendLimitMessage)
-}
-
-// withReceipt puts the receipt last, so that op's own reads do not see it.
-func withReceipt(op *pb.RequestOp, s *slot, mark []byte) []*pb.RequestOp {
-	receipt := func(branch string) *pb.RequestOp { return putOp(s.key, append(slices.Clip(mark), branch...), s.lease) }
-	txn := op.GetRequestTxn()
-	if txn == nil {
-		return []*pb.RequestOp{op, receipt("")}
-	}
-	return []*pb.RequestOp{asOp(&pb.TxnRequest{
-		Compare: txn.GetCompare(),
-		Success: append(slices.Clip(txn.GetSuccess()), receipt(thenMark)),
-		Failure: append(slices.Clip(txn.GetFailure()), receipt(elseMark)),
-	})}
-}
-
-func bears(receipt *mvccpb.KeyValue, mark []byte) bool {
-	count, _, _ := bytes.Cut(receipt.GetValue(), []byte(":"))
-	return bytes.Equal(count, mark)
 }
 
 // receiptIn returns the key that a Txn read last, or nil if it does not exist.

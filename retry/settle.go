@@ -71,8 +71,7 @@ func (c *call) runGuarded(resp *pb.TxnResponse) error {
 // runGrant chooses the lease's ID, so that a repeat cannot make a second one.
 func (c *call) runGrant(req *pb.LeaseGrantRequest, resp *pb.LeaseGrantResponse) error {
 	if req.GetID() != 0 {
-		c.plan.resend = afterLoss // if the repeat finds the lease, it may be another client's
-		return c.run(resp)
+		return c.run(resp) // others may know this ID: a repeat could revive a lease that they revoked
 	}
 	req = proto.CloneOf(req)
 	req.ID = 1 + rand.Int64N(math.MaxInt64)
@@ -100,12 +99,13 @@ func (c *call) runIdempotent(reply any, header **pb.ResponseHeader, done error) 
 	if !c.doubtful || !is(err, done) {
 		return err
 	}
-	// The reply is a header alone, and this is a call that any user may make.
-	lease, err := c.timeToLive(0)
-	if err != nil {
+	// The reply is a header alone, whose revision must not precede the write. An empty
+	// nested Txn goes through Raft, and needs no permission.
+	now, barrier := &pb.TxnResponse{}, &pb.TxnRequest{Success: []*pb.RequestOp{asOp(&pb.TxnRequest{})}}
+	if err := c.aside(pb.KV_Txn_FullMethodName, barrier).run(now); err != nil {
 		return c.replyUnavailable(err)
 	}
-	*header = lease.GetHeader()
+	*header = now.GetHeader()
 	return nil
 }
 

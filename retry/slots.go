@@ -7,6 +7,7 @@ import (
 	"time"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"go.etcd.io/etcd/api/v3/mvccpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
@@ -25,9 +26,13 @@ type slot struct {
 	// key is empty until the slot has been opened under lease.
 	key   []byte
 	lease int64
-	// revision is the key's mod revision as last seen, and writes counts its uses.
-	revision int64
-	writes   uint64
+	// revision and version are the key's as last seen, and writes counts its uses.
+	revision, version int64
+	writes            uint64
+}
+
+func (s *slot) see(receipt *mvccpb.KeyValue) {
+	s.revision, s.version = receipt.GetModRevision(), receipt.GetVersion()
 }
 
 // slots hands out receipt keys, and keeps alive the lease that they hang on.
@@ -92,8 +97,8 @@ func (s *slots) giveBack(used *slot) {
 	<-s.taken
 }
 
-// open creates the slot's key if need be, and learns its revision. That is a write of
-// its own, so that no user's write ever depends on a key's absence, which can recur.
+// open puts the slot's key on the lease if need be, and learns its revision. That is a write
+// of its own, so that no user's write ever depends on a key's absence, which can recur.
 func (s *slots) open(c *call, target *slot) error {
 	for dead := int64(0); ; {
 		lease, err := s.leaseOtherThan(c, dead)
@@ -102,7 +107,7 @@ func (s *slots) open(c *call, target *slot) error {
 		}
 		key := fmt.Appendf(nil, "%s%016x/%d", s.home, lease, target.number)
 		create := c.aside(pb.KV_Txn_FullMethodName, &pb.TxnRequest{
-			Compare: []*pb.Compare{modRevisionIs(key, 0)},
+			Compare: []*pb.Compare{{Key: key, Target: pb.Compare_LEASE, Result: pb.Compare_NOT_EQUAL, TargetUnion: &pb.Compare_Lease{Lease: lease}}},
 			Success: []*pb.RequestOp{putOp(key, []byte("0"), lease), getOp(key)},
 			Failure: []*pb.RequestOp{getOp(key)},
 		})
@@ -117,7 +122,8 @@ func (s *slots) open(c *call, target *slot) error {
 		case err != nil:
 			return err
 		}
-		target.key, target.lease, target.revision = key, lease, receiptIn(resp).GetModRevision()
+		target.key, target.lease = key, lease
+		target.see(receiptIn(resp))
 		return nil
 	}
 }
