@@ -23,7 +23,7 @@ func parseOptions(args []string, help io.Writer) (opts options, err error) {
 	flags := flag.NewFlagSet("failover", flag.ContinueOnError)
 	flags.SetOutput(io.Discard)
 	faults := flags.String("faults", "follower-isolated,leader-killed,follower-frozen", "comma-separated `names` of the faults to inject in turn, or all")
-	clients := flags.String("clients", "clientv3,outrigger", "comma-separated `names` of the clients to compare, or all")
+	clients := flags.String("clients", "clientv3,outrigger,exactly-once", "comma-separated `names` of the clients to compare, or all")
 	flags.DurationVar(&opts.hold, "hold", 8*time.Second, "how long each fault lasts; calls have a deadline of "+deadline.String())
 
 	switch err := flags.Parse(args); {
