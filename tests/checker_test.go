@@ -14,6 +14,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"go.uber.org/zap"
 	"google.golang.org/grpc"
@@ -134,7 +135,7 @@ func denyLostWrites(ctx context.Context, method string, req, reply any, cc *grpc
 	if invoker(ctx, method, req, reply, cc, opts...) == nil {
 		return nil
 	}
-	return fmt.Errorf("etcdserver: no leader")
+	return rpctypes.ErrGRPCNoLeader
 }
 
 // cacheReads answers a Range with the reply to the same one before it.

@@ -23,6 +23,7 @@ var (
 	ErrDenied          = errors.New("write shows up although reported as not applied")
 	ErrSet             = errors.New("set lost an element")
 	ErrWatch           = errors.New("watch lost, repeated or invented an event")
+	ErrLock            = errors.New("lock broke a promise")
 	ErrNoProgress      = errors.New("workload made no progress")
 )
 
@@ -45,7 +46,9 @@ type Report struct {
 	// Succeeded, NotApplied and Unknown count writes by outcome.
 	Succeeded, NotApplied, Unknown int
 	Reads, FailedReads, Events     int
-	Faults                         []string
+	// Holds counts the times that the lock was won.
+	Holds  int
+	Faults []string
 }
 
 const (
@@ -100,7 +103,7 @@ func Run(ctx context.Context, c *cluster.Cluster, cfg Config) (Report, error) {
 	}
 	defer watchers.stop()
 
-	workloads := []workload{newRegisters(r), newLists(r), &set{run: r}}
+	workloads := []workload{newRegisters(r), newLists(r), &set{run: r}, newLocks(ctx, r)}
 	stop := r.startWorkers(ctx, pool, workloads)
 	faults, err := r.injectFaults(ctx)
 	stop()

@@ -66,12 +66,18 @@ func (w *worker) attempt(ctx context.Context, value string, keys []string, f fun
 
 // read counts a read, and reports whether it succeeded.
 func (w *worker) read(err error) bool {
-	w.journal.mu.Lock()
-	defer w.journal.mu.Unlock()
-	if w.journal.counts.Reads++; err != nil {
-		w.journal.counts.FailedReads++
-	}
+	w.journal.count(func(r *Report) {
+		if r.Reads++; err != nil {
+			r.FailedReads++
+		}
+	})
 	return err == nil
+}
+
+func (j *journal) count(add func(*Report)) {
+	j.mu.Lock()
+	defer j.mu.Unlock()
+	add(&j.counts)
 }
 
 // saw runs under the journal's lock.

@@ -1,0 +1,272 @@
+package lock
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"time"
+
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	clientv3 "go.etcd.io/etcd/client/v3"
+
+	"github.com/outrigger/outrigger/retry"
+)
+
+// watchOwnKeyAfter spares a short hold the cost of a watch.
+const watchOwnKeyAfter = 200 * time.Millisecond
+
+// claim is one acquisition: a key in the lock's queue. The key with the lowest
+// create revision holds the lock, and that revision is its token.
+type claim struct {
+	session     *Session
+	lease       *lease
+	prefix, key string
+	token       Token
+	tenure      *tenure
+	watchTimer  *time.Timer
+	// holding is guarded by Session.mu.
+	holding bool
+}
+
+// attach returns nil if there is no lease to attach a claim to.
+func (s *Session) attach(name string) *claim {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	l := s.current
+	if l == nil || l.ctx.Err() != nil {
+		return nil
+	}
+	s.claims++
+	c := &claim{session: s, lease: l, prefix: name + "/", key: fmt.Sprintf("%s/%x-%x", name, l.id, s.claims), tenure: newTenure(l.ctx)}
+	l.claims[c] = struct{}{}
+	return c
+}
+
+// detach forgets a claim whose key is gone, and gives up a retired lease with its last.
+func (c *claim) detach() {
+	s, l := c.session, c.lease
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if delete(l.claims, c); len(l.claims) == 0 && s.current != l {
+		l.end(ErrReleased)
+	}
+}
+
+// retireLease is for a write of the key whose outcome is unknown. That could land at any
+// time, even after the release, and block the lock for good. A revoked lease refuses it.
+func (c *claim) retireLease() {
+	c.session.mu.Lock()
+	defer c.session.mu.Unlock()
+	if c.session.current == c.lease {
+		c.session.current = nil
+	}
+}
+
+func (s *Session) acquire(ctx context.Context, name, value string, wait bool) (*Held, error) {
+	if name == "" {
+		return nil, errors.New("lock: the name is empty")
+	}
+	for fresh := false; ; fresh = true {
+		c, err := s.join(ctx, name)
+		if err != nil {
+			return nil, err
+		}
+		if err = c.win(ctx, value, wait); err == nil {
+			return &Held{c}, nil
+		}
+		c.abandon(err)
+		// A lease that died while the session was idle has cost no place in the queue.
+		if fresh || c.token != 0 || !errors.Is(err, ErrLost) {
+			return nil, err
+		}
+	}
+}
+
+func (c *claim) win(ctx context.Context, value string, wait bool) error {
+	ctx, cancel := context.WithCancelCause(ctx)
+	defer cancel(nil)
+	defer context.AfterFunc(c.tenure.Context, func() { cancel(context.Cause(c.tenure)) })()
+
+	var ahead string
+	err := c.session.persist(ctx, func(ctx context.Context) (err error) {
+		ahead, err = c.enqueue(ctx, value, wait)
+		return err
+	})
+	if err != nil {
+		return err
+	}
+	c.watchTimer = time.AfterFunc(watchOwnKeyAfter, func() { c.session.spawn(c.watchOwnKey) })
+	for ahead != "" {
+		if ahead, err = c.awaitDeparture(ctx, ahead); err != nil {
+			return err
+		}
+	}
+	for !c.begin() {
+		if err := c.session.persist(ctx, func(ctx context.Context) error { return c.session.renew(ctx, c.lease) }); err != nil {
+			return err
+		}
+	}
+	return context.Cause(c.tenure)
+}
+
+// enqueue creates the key, or finds it if an earlier try did. It returns the key just ahead, if any.
+func (c *claim) enqueue(ctx context.Context, value string, wait bool) (ahead string, err error) {
+	vacant := clientv3.Compare(clientv3.CreateRevision(c.key), "=", 0)
+	ops := []clientv3.Op{c.lastBefore(0), clientv3.OpPut(c.key, value, clientv3.WithLease(c.lease.id))}
+	if !wait {
+		vacant = clientv3.Compare(clientv3.CreateRevision(c.prefix), "=", 0).WithPrefix()
+	}
+	resp, err := c.session.cli.Txn(ctx).If(vacant).Then(ops...).Else(clientv3.OpGet(c.key)).Commit()
+	switch {
+	case errors.Is(err, rpctypes.ErrLeaseNotFound):
+		c.lease.end(ErrLost)
+		return "", ErrLost
+	case err != nil:
+		if retry.OutcomeOf(err) != retry.NotApplied {
+			c.retireLease()
+		}
+		return "", err
+	case resp.Succeeded:
+		c.token = Token(resp.Header.GetRevision())
+		return firstKey(resp), nil
+	case firstKey(resp) == "":
+		return "", ErrLocked
+	}
+	c.token = Token(resp.Responses[0].GetResponseRange().GetKvs()[0].GetCreateRevision())
+	return c.ahead(ctx)
+}
+
+// lastBefore reads the newest key in the queue that is older than token, or than all if that is 0.
+func (c *claim) lastBefore(token Token) clientv3.Op {
+	return clientv3.OpGet(c.prefix, append(clientv3.WithLastCreate(), clientv3.WithMaxCreateRev(max(int64(token)-1, 0)), clientv3.WithKeysOnly())...)
+}
+
+func firstKey(resp *clientv3.TxnResponse) string {
+	if kvs := resp.Responses[0].GetResponseRange().GetKvs(); len(kvs) > 0 {
+		return string(kvs[0].GetKey())
+	}
+	return ""
+}
+
+func (c *claim) guard() clientv3.Cmp {
+	return clientv3.Compare(clientv3.CreateRevision(c.key), "=", int64(c.token))
+}
+
+// ahead returns the key just ahead in the queue, in one step with the check that the
+// claim's own is still there. A waiter whose lease has died thus never wins.
+func (c *claim) ahead(ctx context.Context) (string, error) {
+	resp, err := c.session.cli.Txn(ctx).If(c.guard()).Then(c.lastBefore(c.token)).Commit()
+	switch {
+	case err != nil:
+		return "", err
+	case !resp.Succeeded:
+		c.tenure.end(ErrLost)
+		return "", ErrLost
+	}
+	return firstKey(resp), nil
+}
+
+// awaitDeparture watches one key alone, so that a release wakes one waiter. It returns
+// the key that is ahead afterwards, which may be the same.
+func (c *claim) awaitDeparture(ctx context.Context, key string) (ahead string, err error) {
+	look := func(ctx context.Context) (err error) {
+		ahead, err = c.ahead(ctx)
+		return err
+	}
+	err = c.awaitDeletion(ctx, key, func() (bool, error) {
+		err := c.session.persist(ctx, look)
+		return ahead != key, err
+	})
+	if err != nil || ahead != key {
+		return ahead, err
+	}
+	return ahead, c.session.persist(ctx, look)
+}
+
+// awaitDeletion watches from now, and only then asks whether it is too late. A watch from a
+// past revision would wait for etcd's next catch-up round. It gives up after one TTL,
+// since a client other than Outrigger's may be watching on a member that is cut off.
+func (c *claim) awaitDeletion(ctx context.Context, key string, gone func() (bool, error)) error {
+	ctx, cancel := context.WithTimeout(ctx, c.session.ttl)
+	defer cancel()
+	deletions := c.session.cli.Watch(ctx, key, clientv3.WithFilterPut())
+	if gone, err := gone(); gone || err != nil {
+		return err
+	}
+	if resp := <-deletions; len(resp.Events) == 0 {
+		pause(ctx, retryPause) // the watch failed
+	}
+	return nil
+}
+
+// watchOwnKey ends the claim when its key is deleted or its lease revoked.
+func (c *claim) watchOwnKey() {
+	ctx := c.tenure.Context
+	gone := func() (bool, error) {
+		return false, c.session.persist(ctx, func(ctx context.Context) error {
+			_, err := c.ahead(ctx)
+			return err
+		})
+	}
+	for ctx.Err() == nil {
+		if c.awaitDeletion(ctx, c.key, gone) != nil {
+			pause(ctx, c.session.ttl/4)
+		}
+	}
+}
+
+// begin starts the tenure, unless too little of the lease is confirmed to be of use.
+func (c *claim) begin() bool {
+	c.session.mu.Lock()
+	defer c.session.mu.Unlock()
+	if c.holding = time.Until(c.lease.until) > c.session.ttl/3; c.holding {
+		c.tenure.extend(c.lease.until)
+	}
+	return c.holding
+}
+
+// leave deletes the key. No other acquisition has that key, so a repeat can do no harm.
+func (c *claim) leave(ctx context.Context, cause error) error {
+	c.tenure.end(cause)
+	if c.watchTimer != nil {
+		c.watchTimer.Stop()
+	}
+	remove := func(ctx context.Context) error {
+		if c.lease.ctx.Err() != nil {
+			return nil // the key goes with the lease
+		}
+		_, err := c.session.cli.Delete(ctx, c.key)
+		return err
+	}
+	err := c.session.persist(ctx, remove)
+	if err == nil {
+		c.detach()
+		return nil
+	}
+	c.session.spawn(func() {
+		if c.session.persist(c.lease.ctx, remove) != nil {
+			c.retireLease()
+		}
+		c.detach()
+	})
+	return err
+}
+
+// abandon takes a claim that did not win out of the queue. Its caller's context may have ended.
+func (c *claim) abandon(cause error) {
+	if c.token == 0 && (errors.Is(cause, ErrLocked) || retry.OutcomeOf(cause) == retry.NotApplied) && !c.retired() {
+		c.tenure.end(cause)
+		c.detach()
+		return
+	}
+	const grace = 250 * time.Millisecond
+	ctx, cancel := context.WithTimeout(c.lease.ctx, grace)
+	defer cancel()
+	_ = c.leave(ctx, cause) // it goes on in the background
+}
+
+func (c *claim) retired() bool {
+	c.session.mu.Lock()
+	defer c.session.mu.Unlock()
+	return c.session.current != c.lease
+}

@@ -1,0 +1,215 @@
+package lock
+
+import (
+	"context"
+	"errors"
+	"sync"
+	"time"
+
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	clientv3 "go.etcd.io/etcd/client/v3"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
+	"github.com/outrigger/outrigger/retry"
+)
+
+// retryPause is the wait between the tries of a step that has to succeed.
+const retryPause = 50 * time.Millisecond
+
+// Session takes locks on one cluster, under a lease that it keeps alive. It is safe for
+// concurrent use: each acquisition has a key of its own, so goroutines exclude each other.
+// If the lease is lost, so are its locks, and the next acquisition gets a new one.
+type Session struct {
+	cli *clientv3.Client
+	ttl time.Duration
+
+	ctx  context.Context
+	stop context.CancelCauseFunc
+	work sync.WaitGroup
+	// granting has an element while a lease is being chosen.
+	granting chan struct{}
+
+	// mu guards the fields below, and those of each lease and claim that say so.
+	mu sync.Mutex
+	// current takes new claims. leases has it, and those retired that still have claims.
+	current *lease
+	leases  map[*lease]struct{}
+	claims  uint64
+}
+
+// lease is one etcd lease and the claims that hang on it.
+type lease struct {
+	id clientv3.LeaseID
+	// ctx ends when the lease is known to be gone, or is given up.
+	ctx context.Context
+	end context.CancelCauseFunc
+
+	// The rest is guarded by Session.mu.
+	until  time.Time
+	claims map[*claim]struct{}
+}
+
+// NewSession returns a session whose locks pass on ttl after their holder has died.
+// A holder outlasts an election only if that takes less than about 0.6 ttl; 10 s is a
+// good choice. It sends nothing before the first acquisition.
+func NewSession(cli *clientv3.Client, ttl time.Duration) (*Session, error) {
+	if err := checkTTL(ttl); err != nil {
+		return nil, err
+	}
+	s := &Session{cli: cli, ttl: ttl, granting: make(chan struct{}, 1), leases: map[*lease]struct{}{}}
+	ctx, cancel := context.WithCancelCause(context.Background())
+	unhook := context.AfterFunc(cli.Ctx(), func() { cancel(ErrClosed) })
+	s.ctx, s.stop = ctx, func(cause error) { unhook(); cancel(cause) }
+	return s, nil
+}
+
+// Close ends the session's locks and waits. If it fails, they pass on when the TTL runs out.
+func (s *Session) Close(ctx context.Context) (err error) {
+	s.mu.Lock()
+	s.stop(ErrClosed)
+	leases := s.leases
+	s.leases, s.current = map[*lease]struct{}{}, nil
+	s.mu.Unlock()
+	s.work.Wait()
+	for l := range leases {
+		err = errors.Join(err, revoke(ctx, s.cli, l.id))
+	}
+	return err
+}
+
+func revoke(ctx context.Context, cli *clientv3.Client, id clientv3.LeaseID) error {
+	if _, err := cli.Revoke(ctx, id); !errors.Is(err, rpctypes.ErrLeaseNotFound) {
+		return err
+	}
+	return nil
+}
+
+// spawn runs f on a goroutine that Close waits for, unless the session is closed.
+func (s *Session) spawn(f func()) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.ctx.Err() == nil {
+		s.work.Go(f)
+	}
+}
+
+// persist repeats a step that is safe to repeat, until it has a definite answer or ctx ends.
+func (s *Session) persist(ctx context.Context, step func(context.Context) error) error {
+	for limit := s.ttl / 4; ; limit = min(2*limit, 4*s.ttl) {
+		// The limit is for clients that would wait on a sick member for ever.
+		try, cancel := context.WithTimeout(ctx, limit)
+		err := step(try)
+		cancel()
+		if err == nil || !transient(err) && ctx.Err() == nil {
+			return err
+		}
+		if !pause(ctx, retryPause) {
+			return context.Cause(ctx)
+		}
+	}
+}
+
+func transient(err error) bool {
+	action := retry.RuleFor(err).Action
+	return action == retry.FailOver || action == retry.Retry || errors.Is(err, errNewLeader) || status.Code(err) == codes.Unavailable
+}
+
+// join attaches a new claim to the current lease, which it grants if there is none.
+func (s *Session) join(ctx context.Context, name string) (*claim, error) {
+	if c := s.attach(name); c != nil {
+		return c, nil
+	}
+	select {
+	case s.granting <- struct{}{}:
+		defer func() { <-s.granting }()
+	case <-ctx.Done():
+		return nil, context.Cause(ctx)
+	}
+	for {
+		if c := s.attach(name); c != nil {
+			return c, nil
+		}
+		if err := s.persist(ctx, s.grant); err != nil {
+			return nil, err
+		}
+	}
+}
+
+func (s *Session) grant(ctx context.Context) error {
+	if s.ctx.Err() != nil {
+		return ErrClosed
+	}
+	sent := time.Now()
+	resp, err := s.cli.Grant(ctx, int64(s.ttl.Seconds()))
+	if err != nil {
+		return err
+	}
+	l := &lease{id: resp.ID, until: validUntil(sent, s.ttl), claims: map[*claim]struct{}{}}
+	l.ctx, l.end = context.WithCancelCause(s.ctx)
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.ctx.Err() != nil {
+		return ErrClosed
+	}
+	s.current, s.leases[l] = l, struct{}{}
+	s.work.Go(func() { s.keep(l) })
+	return nil
+}
+
+// keep renews a lease for as long as it is wanted, and then revokes it.
+func (s *Session) keep(l *lease) {
+	for wait := s.ttl / 4; pause(l.ctx, wait); {
+		ctx, cancel := context.WithTimeout(l.ctx, s.ttl/3)
+		if wait = s.ttl / 4; s.renew(ctx, l) != nil {
+			wait = retryPause
+		}
+		cancel()
+	}
+	if s.ctx.Err() != nil {
+		return // Close revokes it
+	}
+	ctx, cancel := context.WithTimeout(s.ctx, s.ttl)
+	defer cancel()
+	if revoke(ctx, s.cli, l.id) == nil || s.ctx.Err() == nil {
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		delete(s.leases, l)
+	}
+}
+
+// renew extends the lease, and the tenure of each of its holders.
+func (s *Session) renew(ctx context.Context, l *lease) (err error) {
+	var witness string
+	s.mu.Lock()
+	for c := range l.claims {
+		witness = c.key // a key that the user is sure to be allowed to read
+		break
+	}
+	s.mu.Unlock()
+
+	sent := time.Now()
+	if witness == "" {
+		_, err = s.cli.KeepAliveOnce(ctx, l.id)
+	} else {
+		_, err = renew(ctx, s.cli, l.id, witness)
+	}
+	if errors.Is(err, rpctypes.ErrLeaseNotFound) {
+		l.end(ErrLost)
+		return ErrLost
+	}
+	if err != nil || witness == "" {
+		return err
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if until := validUntil(sent, s.ttl); until.After(l.until) {
+		l.until = until
+	}
+	for c := range l.claims {
+		if c.holding {
+			c.tenure.extend(l.until)
+		}
+	}
+	return nil
+}

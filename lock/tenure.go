@@ -1,0 +1,118 @@
+package lock
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"sync"
+	"time"
+
+	clientv3 "go.etcd.io/etcd/client/v3"
+)
+
+// minTTL is the shortest lease that etcd grants with its default timings.
+const minTTL = 2 * time.Second
+
+func checkTTL(ttl time.Duration) error {
+	if ttl < minTTL || ttl%time.Second != 0 {
+		return fmt.Errorf("lock: the TTL is %v, but must be whole seconds, and %v at least", ttl, minTTL)
+	}
+	return nil
+}
+
+// validUntil counts from when the request was sent, since the server's count began
+// later, and allows for clocks that drift and timers that fire late.
+func validUntil(sent time.Time, ttl time.Duration) time.Time {
+	return sent.Add(ttl - ttl/20 - 10*time.Millisecond)
+}
+
+var errNewLeader = errors.New("lock: the leader changed during a renewal")
+
+// renew renews a lease and then reads key. A deposed leader confirms renewals for a
+// while, which its successor knows nothing of. So one counts only if a linearizable
+// read that follows it shows the same term: any later leader restarts the lease's TTL.
+func renew(ctx context.Context, cli *clientv3.Client, lease clientv3.LeaseID, key string) (*clientv3.GetResponse, error) {
+	renewal, err := cli.KeepAliveOnce(ctx, lease)
+	if err != nil {
+		return nil, err
+	}
+	read, err := cli.Get(ctx, key)
+	if err == nil && read.Header.GetRaftTerm() != renewal.GetRaftTerm() {
+		err = errNewLeader
+	}
+	return read, err
+}
+
+// tenure is a context that ends when its time runs out, unless that is extended first.
+type tenure struct {
+	context.Context
+	end context.CancelCauseFunc
+
+	mu sync.Mutex
+	// until is zero before the tenure has begun.
+	until time.Time
+	timer *time.Timer
+}
+
+func newTenure(parent context.Context) *tenure {
+	t := &tenure{}
+	ctx, cancel := context.WithCancelCause(parent)
+	t.Context = ctx
+	t.end = func(cause error) {
+		cancel(cause)
+		t.mu.Lock()
+		defer t.mu.Unlock()
+		if t.timer != nil {
+			t.timer.Stop()
+		}
+	}
+	return t
+}
+
+// extend begins or prolongs the tenure. It does not revive one that has run out.
+func (t *tenure) extend(until time.Time) {
+	if t.Err() != nil {
+		return
+	}
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if !until.After(t.until) {
+		return
+	}
+	if t.until = until; t.timer == nil {
+		t.timer = time.AfterFunc(time.Until(until), t.checkClock)
+	} else {
+		t.timer.Reset(time.Until(until))
+	}
+}
+
+func (t *tenure) checkClock() {
+	t.mu.Lock()
+	over := !t.until.IsZero() && !time.Now().Before(t.until)
+	t.mu.Unlock()
+	if over {
+		t.end(ErrExpired)
+	}
+}
+
+// Err and Done look at the clock themselves: a process that wakes from a pause may
+// ask before the timer has run.
+func (t *tenure) Err() error {
+	t.checkClock()
+	return t.Context.Err()
+}
+
+func (t *tenure) Done() <-chan struct{} {
+	t.checkClock()
+	return t.Context.Done()
+}
+
+// pause waits for d, and reports whether ctx is still alive.
+func pause(ctx context.Context, d time.Duration) bool {
+	select {
+	case <-ctx.Done():
+		return false
+	case <-time.After(d):
+		return true
+	}
+}
