@@ -1,0 +1,17 @@
+package main
+
+import (
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/outrigger/outrigger/internal/cluster"
+)
+
+func TestMain(m *testing.M) {
+	cluster.Main()
+	m.Run()
+}
+
+func TestPausedHolderLosesNoUpdate(t *testing.T) { require.NoError(t, run(4*time.Second)) }

@@ -1,0 +1,37 @@
+package tests
+
+import (
+	"errors"
+	"fmt"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	clientv3 "go.etcd.io/etcd/client/v3"
+	"go.etcd.io/etcd/client/v3/concurrency"
+
+	"github.com/outrigger/outrigger/internal/cluster"
+	"github.com/outrigger/outrigger/lock"
+)
+
+// BenchmarkLocks compares holds per second with concurrency.Mutex, on one plain clientv3.
+func BenchmarkLocks(b *testing.B) {
+	c, ctx := startCluster(b, cluster.Config{}), b.Context()
+	cli := must(clientv3.New(configFor(c)))
+	defer cli.Close()
+	for _, rivals := range []int{1, 4, 32} {
+		b.Run(fmt.Sprint(rivals, "-rivals"), func(b *testing.B) {
+			var sessions []*lock.Session
+			var mutexes []*concurrency.Mutex
+			for range rivals {
+				sessions = append(sessions, must(lock.NewSession(cli, time.Minute)))
+				mutexes = append(mutexes, concurrency.NewMutex(must(concurrency.NewSession(cli)), "theirs"))
+			}
+			ratio := throughputRatio(rivals,
+				func(i int) { assert.NoError(b, must(sessions[i].Lock(ctx, "ours")).Release(ctx)) },
+				func(i int) { assert.NoError(b, errors.Join(mutexes[i].Lock(ctx), mutexes[i].Unlock(ctx))) })
+			assert.GreaterOrEqual(b, ratio, 1.0)
+			report(b, map[string]float64{"ratio": ratio})
+		})
+	}
+}
