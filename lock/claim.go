@@ -24,8 +24,8 @@ type claim struct {
 	token       Token
 	tenure      *tenure
 	watchTimer  *time.Timer
-	// holding is guarded by Session.mu.
-	holding bool
+	// holding and doubtful are guarded by Session.mu.
+	holding, doubtful bool
 }
 
 // attach returns nil if there is no lease to attach a claim to.
@@ -49,6 +49,21 @@ func (c *claim) detach() {
 	defer s.mu.Unlock()
 	if delete(l.claims, c); len(l.claims) == 0 && s.current != l {
 		l.end(ErrReleased)
+	} else if c.doubtful && l.ctx.Err() == nil {
+		c.doubtful = false
+		s.work.Go(c.sweep)
+	}
+}
+
+// sweep deletes the key, should it land late, for as long as other claims keep its lease alive.
+func (c *claim) sweep() {
+	s := c.session
+	for pause(c.lease.ctx, s.ttl/4) {
+		ctx, cancel := context.WithTimeout(c.lease.ctx, s.ttl)
+		if resp, err := s.cli.Get(ctx, c.key); err == nil && len(resp.Kvs) > 0 {
+			_, _ = s.cli.Delete(ctx, c.key) // the next round tries again
+		}
+		cancel()
 	}
 }
 
@@ -57,14 +72,17 @@ func (c *claim) detach() {
 func (c *claim) retireLease() {
 	c.session.mu.Lock()
 	defer c.session.mu.Unlock()
-	if c.session.current == c.lease {
+	if c.doubtful = true; c.session.current == c.lease {
 		c.session.current = nil
 	}
 }
 
 func (s *Session) acquire(ctx context.Context, name, value string, wait bool) (*Held, error) {
 	if name == "" {
-		return nil, errors.New("lock: the name is empty")
+		return nil, errEmptyName
+	}
+	if ctx.Err() != nil {
+		return nil, context.Cause(ctx)
 	}
 	for fresh := false; ; fresh = true {
 		c, err := s.join(ctx, name)
@@ -219,7 +237,7 @@ func (c *claim) watchOwnKey() {
 func (c *claim) begin() bool {
 	c.session.mu.Lock()
 	defer c.session.mu.Unlock()
-	if c.holding = time.Until(c.lease.until) > c.session.ttl/3; c.holding {
+	if c.holding = time.Until(c.lease.until) > c.session.ttl/2; c.holding {
 		c.tenure.extend(c.lease.until)
 	}
 	return c.holding

@@ -24,4 +24,6 @@ var (
 	ErrClosed = errors.New("lock: session closed")
 	// ErrStaleToken means that a later holder has used the resource.
 	ErrStaleToken = errors.New("lock: stale fencing token")
+
+	errEmptyName = errors.New("lock: the name is empty")
 )

@@ -32,13 +32,21 @@ type Leader struct {
 	Token      Token
 }
 
-// Observe yields the present leader, and then each change, until ctx ends or an error
-// is yielded. A slow consumer gets the latest, and skips those in between.
+// Observe yields the present leader, and then each change, until it yields an error,
+// as it does when ctx ends or the client is closed. A slow consumer gets the latest, and
+// skips those in between.
 func Observe(ctx context.Context, cli *clientv3.Client, name string) iter.Seq2[Leader, error] {
 	return func(yield func(Leader, error) bool) {
+		if name == "" {
+			yield(Leader{}, errEmptyName)
+			return
+		}
 		var last *Leader
 		for {
 			resp, err := cli.Get(ctx, name+"/", clientv3.WithFirstCreate()...)
+			if err != nil && cli.Ctx().Err() != nil {
+				err = ErrClosed
+			}
 			if err != nil && transient(err) && pause(ctx, retryPause) {
 				continue
 			}
@@ -60,7 +68,8 @@ func Observe(ctx context.Context, cli *clientv3.Client, name string) iter.Seq2[L
 }
 
 func awaitChange(ctx context.Context, cli *clientv3.Client, name string, leader Leader, revision int64) {
-	ctx, cancel := context.WithCancel(ctx)
+	// A member that is cut off would otherwise keep a stock client's watch open and silent.
+	ctx, cancel := context.WithCancel(clientv3.WithRequireLeader(ctx))
 	defer cancel()
 	key, opts := leader.Key, []clientv3.OpOption{clientv3.WithRev(revision + 1)}
 	if key == "" {

@@ -6,6 +6,7 @@ import (
 	"crypto/rand"
 	"errors"
 	"fmt"
+	"math"
 	mathrand "math/rand/v2"
 	"slices"
 	"strconv"
@@ -29,7 +30,8 @@ type QuorumConfig struct {
 	TTL time.Duration
 	// StepTimeout limits each step on one cluster. The default is a fifth of the TTL.
 	StepTimeout time.Duration
-	// MaxExtensions is how often a hold may be extended. The default is 10.
+	// MaxExtensions is how often a hold may be extended. The default is 10; a
+	// negative value allows none.
 	MaxExtensions int
 }
 
@@ -41,10 +43,12 @@ type QuorumConfig struct {
 type Quorum struct {
 	clients []*clientv3.Client
 	cfg     QuorumConfig
+	roster  roster
 }
 
-// NewQuorum returns a lock service with one client per cluster. It sends nothing; two
-// clients of one cluster are refused when they first both answer.
+// NewQuorum returns a lock service with one client per cluster. It sends nothing. The first
+// attempt waits up to one step for every cluster's ID, and from when two clients have given
+// the same, each attempt fails with [ErrSameCluster].
 func NewQuorum(clients []*clientv3.Client, cfg QuorumConfig) (*Quorum, error) {
 	if err := checkTTL(cfg.TTL); err != nil {
 		return nil, err
@@ -61,7 +65,7 @@ func NewQuorum(clients []*clientv3.Client, cfg QuorumConfig) (*Quorum, error) {
 			return nil, fmt.Errorf("%w: numbers %d and %d", ErrSameCluster, j, i)
 		}
 	}
-	return &Quorum{clients: slices.Clone(clients), cfg: cfg}, nil
+	return &Quorum{clients: slices.Clone(clients), cfg: cfg, roster: roster{ids: make([]uint64, len(clients))}}, nil
 }
 
 func (q *Quorum) majority() int { return len(q.clients)/2 + 1 }
@@ -84,14 +88,17 @@ func (q *Quorum) Lock(ctx context.Context, name string) (*QuorumHeld, error) {
 // if some cluster had another holder, or else [ErrNoMajority] with each cluster's cause.
 func (q *Quorum) TryLock(ctx context.Context, name string) (*QuorumHeld, error) {
 	if name == "" {
-		return nil, errors.New("lock: the name is empty")
+		return nil, errEmptyName
 	}
 	h := &QuorumHeld{
 		quorum: q, owner: rand.Text(), ownerKey: name + ".quorum/v1/owner", tokenKey: name + ".quorum/v1/token",
 		tenure: newTenure(context.Background()), extensions: q.cfg.MaxExtensions,
 	}
-	for _, cli := range q.clients {
-		h.seats = append(h.seats, &seat{cli: cli, settled: make(chan struct{})})
+	if err := q.identify(ctx, h.ownerKey); err != nil {
+		return nil, err
+	}
+	for i, cli := range q.clients {
+		h.seats = append(h.seats, &seat{number: i, cli: cli, settled: make(chan struct{})})
 	}
 	if err := h.acquire(ctx); err != nil {
 		_ = h.Release(context.WithoutCancel(ctx)) // what cannot be reached runs out
@@ -128,7 +135,7 @@ func (h *QuorumHeld) take(ctx context.Context, s *seat) error {
 		return err
 	}
 	s.lease = grant.ID
-	if err := h.noteCluster(s, grant.GetClusterId()); err != nil {
+	if err := h.quorum.roster.note(s.number, grant.GetClusterId()); err != nil {
 		return err
 	}
 	resp, err := s.cli.Txn(ctx).If(clientv3.Compare(clientv3.CreateRevision(h.ownerKey), "=", 0)).
@@ -141,7 +148,7 @@ func (h *QuorumHeld) take(ctx context.Context, s *seat) error {
 	}
 	for _, kv := range resp.Responses[0].GetResponseRange().GetKvs() {
 		n, err := strconv.ParseInt(string(kv.GetValue()), 10, 64)
-		if err != nil {
+		if err != nil || n < 0 || n == math.MaxInt64 {
 			return fmt.Errorf("the key %q does not hold a token", h.tokenKey)
 		}
 		s.token = Token(n)

@@ -21,7 +21,7 @@ type QuorumHeld struct {
 	// steps are the calls that go on after a majority has answered. They end with the tenure.
 	steps sync.WaitGroup
 
-	// mu guards extensions and each seat's cluster, and orders steps.Go before steps.Wait.
+	// mu guards extensions, and orders steps.Go before steps.Wait.
 	mu         sync.Mutex
 	extensions int
 }
@@ -29,7 +29,7 @@ type QuorumHeld struct {
 // seat is a hold's part on one cluster. Its other fields are final once settled is closed.
 type seat struct {
 	cli     *clientv3.Client
-	cluster uint64
+	number  int
 	settled chan struct{}
 	lease   clientv3.LeaseID
 	taken   bool
@@ -141,15 +141,4 @@ func (h *QuorumHeld) onMajority(ctx context.Context, step func(context.Context, 
 		}
 	}
 	return succeeded, nil
-}
-
-// noteCluster refuses a second client of one cluster, whose failure would count twice.
-func (h *QuorumHeld) noteCluster(s *seat, id uint64) error {
-	h.mu.Lock()
-	defer h.mu.Unlock()
-	if other := slices.IndexFunc(h.seats, func(other *seat) bool { return other.cluster == id }); other >= 0 && id != 0 {
-		return fmt.Errorf("%w: numbers %d and %d both answer for %x", ErrSameCluster, other, slices.Index(h.seats, s), id)
-	}
-	s.cluster = id
-	return nil
 }

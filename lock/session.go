@@ -54,6 +54,9 @@ type lease struct {
 // A holder outlasts an election only if that takes less than about 0.6 ttl; 10 s is a
 // good choice. It sends nothing before the first acquisition.
 func NewSession(cli *clientv3.Client, ttl time.Duration) (*Session, error) {
+	if cli == nil {
+		return nil, errors.New("lock: a session needs a client")
+	}
 	if err := checkTTL(ttl); err != nil {
 		return nil, err
 	}
@@ -120,6 +123,9 @@ func (s *Session) join(ctx context.Context, name string) (*claim, error) {
 	if c := s.attach(name); c != nil {
 		return c, nil
 	}
+	ctx, cancel := context.WithCancelCause(ctx)
+	defer cancel(nil)
+	defer context.AfterFunc(s.ctx, func() { cancel(ErrClosed) })()
 	select {
 	case s.granting <- struct{}{}:
 		defer func() { <-s.granting }()
@@ -171,7 +177,8 @@ func (s *Session) keep(l *lease) {
 	}
 	ctx, cancel := context.WithTimeout(s.ctx, s.ttl)
 	defer cancel()
-	if revoke(ctx, s.cli, l.id) == nil || s.ctx.Err() == nil {
+	err := s.persist(ctx, func(ctx context.Context) error { return revoke(ctx, s.cli, l.id) })
+	if err == nil || s.ctx.Err() == nil {
 		s.mu.Lock()
 		defer s.mu.Unlock()
 		delete(s.leases, l)
