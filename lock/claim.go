@@ -251,7 +251,7 @@ func (c *claim) leave(ctx context.Context, cause error) error {
 	}
 	remove := func(ctx context.Context) error {
 		if c.lease.ctx.Err() != nil {
-			return nil // the key goes with the lease
+			return nil //nolint:nilerr // the key goes with the lease
 		}
 		_, err := c.session.cli.Delete(ctx, c.key)
 		return err

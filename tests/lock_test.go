@@ -64,7 +64,7 @@ func inBackground[T any](ctx context.Context, call func(context.Context, string)
 
 func errorOf[T any](_ T, err error) error { return err }
 
-func causeOfEnd(t *testing.T, ctx context.Context) error {
+func causeOfEnd(ctx context.Context, t *testing.T) error {
 	t.Helper()
 	eventually(t, "the hold ends", func() bool { return ctx.Err() != nil })
 	return context.Cause(ctx)
@@ -262,11 +262,11 @@ func TestHolderLearnsOfALostKeyAndTheSessionGoesOn(t *testing.T) {
 		ctx, session := bounded(t), lockSession(cli, longTTL)
 		held := must(session.Lock(ctx, "l"))
 		must(admin.Delete(ctx, held.Key()))
-		require.ErrorIs(t, causeOfEnd(t, held.Context()), lock.ErrLost)
+		require.ErrorIs(t, causeOfEnd(held.Context(), t), lock.ErrLost)
 
 		held = must(session.Lock(ctx, "l"))
 		must(admin.Revoke(ctx, clientv3.LeaseID(queueOf(t, admin, "l")[0].Lease)))
-		require.ErrorIs(t, causeOfEnd(t, held.Context()), lock.ErrLost)
+		require.ErrorIs(t, causeOfEnd(held.Context(), t), lock.ErrLost)
 		must(must(session.Lock(ctx, "l")).Txn(ctx))
 	})
 }
@@ -330,7 +330,7 @@ func TestClosingEndsHoldsAndWaits(t *testing.T) {
 		require.ErrorIs(t, errorOf(waiter()), lock.ErrClosed)
 
 		_ = cli.Close() // it reports its own cancellation
-		require.ErrorIs(t, causeOfEnd(t, held.Context()), lock.ErrClosed)
+		require.ErrorIs(t, causeOfEnd(held.Context(), t), lock.ErrClosed)
 	})
 }
 
