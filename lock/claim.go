@@ -20,6 +20,7 @@ const watchOwnKeyAfter = 200 * time.Millisecond
 type claim struct {
 	session     *Session
 	lease       *lease
+	number      int
 	prefix, key string
 	token       Token
 	tenure      *tenure
@@ -36,8 +37,13 @@ func (s *Session) attach(name string) *claim {
 	if l == nil || l.ctx.Err() != nil {
 		return nil
 	}
-	s.claims++
-	c := &claim{session: s, lease: l, prefix: name + "/", key: fmt.Sprintf("%s/%x-%x", name, l.id, s.claims), tenure: newTenure(l.ctx)}
+	if len(l.free) == 0 {
+		l.numbered++
+		l.free = append(l.free, l.numbered)
+	}
+	number := l.free[len(l.free)-1]
+	l.free = l.free[:len(l.free)-1]
+	c := &claim{session: s, lease: l, number: number, prefix: name + "/", key: fmt.Sprintf("%s/%x-%x", name, l.id, number), tenure: newTenure(l.ctx)}
 	l.claims[c] = struct{}{}
 	return c
 }
@@ -47,6 +53,9 @@ func (c *claim) detach() {
 	s, l := c.session, c.lease
 	s.mu.Lock()
 	defer s.mu.Unlock()
+	if _, attached := l.claims[c]; attached && !c.doubtful {
+		l.free = append(l.free, c.number)
+	}
 	if delete(l.claims, c); len(l.claims) == 0 && s.current != l {
 		l.end(ErrReleased)
 	} else if c.doubtful && l.ctx.Err() == nil {
@@ -243,17 +252,25 @@ func (c *claim) begin() bool {
 	return c.holding
 }
 
-// leave deletes the key. No other acquisition has that key, so a repeat can do no harm.
+// leave deletes the key under the claim's guard, so that neither a repeat nor an attempt
+// that arrives late can touch a later hold.
 func (c *claim) leave(ctx context.Context, cause error) error {
 	c.tenure.end(cause)
 	if c.watchTimer != nil {
 		c.watchTimer.Stop()
 	}
+	if c.token == 0 {
+		c.retireLease() // with no guard for the delete, the key must never be used again
+	}
 	remove := func(ctx context.Context) error {
 		if c.lease.ctx.Err() != nil {
 			return nil //nolint:nilerr // the key goes with the lease
 		}
-		_, err := c.session.cli.Delete(ctx, c.key)
+		txn := c.session.cli.Txn(ctx)
+		if c.token != 0 {
+			txn = txn.If(c.guard())
+		}
+		_, err := txn.Then(clientv3.OpDelete(c.key)).Commit()
 		return err
 	}
 	err := c.session.persist(ctx, remove)

@@ -35,7 +35,6 @@ type Session struct {
 	// current takes new claims. leases has it, and those retired that still have claims.
 	current *lease
 	leases  map[*lease]struct{}
-	claims  uint64
 }
 
 // lease is one etcd lease and the claims that hang on it.
@@ -48,10 +47,14 @@ type lease struct {
 	// The rest is guarded by Session.mu.
 	until  time.Time
 	claims map[*claim]struct{}
+	// numbered counts the key numbers made, and free lists those not in use. They are
+	// reused because etcd walks every key ever deleted under a prefix, until a compaction.
+	numbered int
+	free     []int
 }
 
 // NewSession returns a session whose locks pass on ttl after their holder has died.
-// A holder outlasts an election only if that takes less than about 0.6 ttl; 10 s is a
+// A holder outlasts an election only if that takes less than about half of it; 10 s is a
 // good choice. It sends nothing before the first acquisition.
 func NewSession(cli *clientv3.Client, ttl time.Duration) (*Session, error) {
 	if cli == nil {

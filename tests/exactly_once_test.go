@@ -66,7 +66,7 @@ func throughputRatio(callers int, one, other func(caller int)) float64 {
 		start := time.Now()
 		for caller := range callers {
 			running.Go(func() {
-				for ; time.Since(start) < 300*time.Millisecond; calls.Add(1) {
+				for ; time.Since(start) < time.Duration(30+5*callers)*time.Millisecond; calls.Add(1) {
 					call(caller)
 				}
 			})
@@ -75,7 +75,7 @@ func throughputRatio(callers int, one, other func(caller int)) float64 {
 		return float64(calls.Load()) / time.Since(start).Seconds()
 	}
 	var ratios []float64
-	for range 11 {
+	for range 41 {
 		ratios = append(ratios, count(one)/count(other))
 	}
 	slices.Sort(ratios)

@@ -9,6 +9,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"go.etcd.io/etcd/client/v3/concurrency"
+	"go.uber.org/zap"
 
 	"github.com/outrigger/outrigger/internal/cluster"
 	"github.com/outrigger/outrigger/lock"
@@ -17,7 +18,7 @@ import (
 // BenchmarkLocks compares holds per second with concurrency.Mutex, on one plain clientv3.
 func BenchmarkLocks(b *testing.B) {
 	c, ctx := startCluster(b, cluster.Config{}), b.Context()
-	cli := must(clientv3.New(configFor(c)))
+	cli := must(clientv3.New(clientv3.Config{Endpoints: c.Endpoints(), Logger: zap.NewNop()}))
 	defer cli.Close()
 	for _, rivals := range []int{1, 4, 32} {
 		b.Run(fmt.Sprint(rivals, "-rivals"), func(b *testing.B) {

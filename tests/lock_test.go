@@ -77,13 +77,13 @@ func TestLockIsFairAndKeepsItsKeyFormat(t *testing.T) {
 		require.ErrorIs(t, errorOf(session.TryLock(ctx, "l")), lock.ErrLocked)
 		require.NoError(t, must(session.TryLock(ctx, "l2")).Release(ctx))
 		var waiters []func() (*lock.Held, error)
-		for i := range 8 {
+		for i := range 10 {
 			waiters = append(waiters, inBackground(ctx, session.Lock, "l"))
 			awaitQueue(t, admin, "l", i+2)
 		}
 		queue := queueOf(t, admin, "l")
 		require.Equal(t, fmt.Sprintf("l/%x-1", queue[0].Lease), string(queue[0].Key))
-		require.Equal(t, fmt.Sprintf("l/%x-b", queue[0].Lease), string(queue[8].Key))
+		require.Equal(t, fmt.Sprintf("l/%x-b", queue[0].Lease), string(queue[10].Key), "the numbers of ended acquisitions are used again")
 		require.Empty(t, queue[0].Value)
 
 		for i, waiter := range waiters {
