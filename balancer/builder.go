@@ -23,6 +23,8 @@ import (
 	"google.golang.org/grpc/backoff"
 	grpcbalancer "google.golang.org/grpc/balancer"
 	"google.golang.org/grpc/serviceconfig"
+
+	"github.com/outrigger/outrigger/health"
 )
 
 // Name selects the balancer in a gRPC service config.
@@ -47,6 +49,8 @@ type Config struct {
 	// DNS and DNSRefresh are as in the resolver's Config.
 	DNS        *net.Resolver
 	DNSRefresh time.Duration
+	// Group, if set, shares probes with other pools.
+	Group *health.Group
 	// FollowMembership keeps the given endpoints when auto-sync brings the advertised ones.
 	FollowMembership bool
 }

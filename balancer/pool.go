@@ -69,7 +69,7 @@ func newPool(cc grpcbalancer.ClientConn, opts grpcbalancer.BuildOptions, binding
 	}
 	p.conns.Store(&map[string]*Conn{})
 	p.view.Store(newView(health.Snapshot{}, nil))
-	p.monitor = health.NewMonitor(health.Config{OnChange: p.publish, IdleInterval: p.cfg.IdleProbeInterval, ClusterID: p.cfg.ClusterID})
+	p.monitor = health.NewMonitor(health.Config{OnChange: p.publish, IdleInterval: p.cfg.IdleProbeInterval, ClusterID: p.cfg.ClusterID, Group: p.cfg.Group})
 	p.roster.proxied = map[string]grpcresolver.Address{}
 	p.roster.discovery = resolver.NewDiscovery(resolver.Config{
 		DNS: p.cfg.DNS, Refresh: p.cfg.DNSRefresh, TLS: resolver.UsesTLS(opts.DialCreds),

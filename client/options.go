@@ -11,6 +11,7 @@ import (
 	"google.golang.org/grpc/credentials"
 
 	"github.com/outrigger/outrigger/balancer"
+	"github.com/outrigger/outrigger/health"
 	"github.com/outrigger/outrigger/keepalive"
 	"github.com/outrigger/outrigger/retry"
 )
@@ -89,6 +90,27 @@ func WithExactlyOnceWrites(prefix string) Option {
 	return func(s *settings) error {
 		if s.retry.ReceiptPrefix = strings.TrimSpace(prefix); strings.Trim(s.retry.ReceiptPrefix, "/") == "" {
 			return fmt.Errorf("WithExactlyOnceWrites: the prefix %q names no place for the receipts", prefix)
+		}
+		return nil
+	}
+}
+
+// WithReadBatching sends single-key Gets that are waiting together as one read-only Txn,
+// which multiplies throughput under many callers. A Get never joins a request that has
+// left, so it stays linearizable, and a lone one is never delayed.
+func WithReadBatching() Option {
+	return func(s *settings) error {
+		s.retry.BatchReads = true
+		return nil
+	}
+}
+
+// WithSharedHealth lets the clients that are given the same group share the probes which
+// they send for the sake of their watches. It is for processes with hundreds of clients.
+func WithSharedHealth(group *health.Group) Option {
+	return func(s *settings) error {
+		if s.balancer.Group = group; group == nil {
+			return errors.New("WithSharedHealth: the group is nil")
 		}
 		return nil
 	}

@@ -27,6 +27,8 @@ type report struct {
 	answer answer
 	sent   time.Time
 	header header
+	// borrowed reports are of another monitor's probe.
+	borrowed bool
 	// learner and leaderless are what the member says of itself.
 	learner, leaderless bool
 	// leader and version come from the status probe, if it was allowed.

@@ -17,6 +17,8 @@ type Config struct {
 	IdleInterval time.Duration
 	// ClusterID, if set, is the only cluster to serve.
 	ClusterID uint64
+	// Group, if set, shares probes with other monitors.
+	Group *Group
 }
 
 // Monitor gathers evidence about a set of endpoints, probes them when the rules ask
@@ -28,6 +30,7 @@ type Monitor struct {
 	cancel   context.CancelFunc
 	work     sync.WaitGroup
 	prober   prober
+	group    *Group
 
 	current atomic.Pointer[Snapshot]
 	// revision is the highest in any reply from the served cluster.
@@ -46,7 +49,7 @@ type Monitor struct {
 
 // NewMonitor returns a monitor with no endpoints. It sends no probe before [Monitor.Start].
 func NewMonitor(cfg Config) *Monitor {
-	m := &Monitor{onChange: cfg.OnChange, epoch: time.Now(), endpoints: map[*member]*Endpoint{}}
+	m := &Monitor{onChange: cfg.OnChange, group: cfg.Group, epoch: time.Now(), endpoints: map[*member]*Endpoint{}}
 	m.ctx, m.cancel = context.WithCancel(context.Background())
 	m.machine = newMachine(m.epoch)
 	m.machine.idleInterval = cfg.IdleInterval
@@ -167,9 +170,14 @@ func (m *Monitor) carryOut(now time.Time, o order) {
 		return
 	}
 	link := e.link
+	send := func() report { return m.prober.send(link.ctx, link.conn, o.action) }
+	if member := o.member; m.group != nil && o.action == probeRead && m.machine.routine(member) {
+		alone, key := send, groupKey{member.Endpoint, member.ClusterID, member.ID}
+		own, patience := now.Sub(e.ownProbe) >= ownProbeInterval, member.patience
+		send = func() report { return m.group.read(link.ctx, key, own, patience, alone) }
+	}
 	m.work.Go(func() {
-		r := m.prober.send(link.ctx, link.conn, o.action)
-		r.sent = now
+		r := send()
 		m.update(func(now time.Time) {
 			if e.link == link {
 				m.conclude(now, e, o.action, r)
@@ -194,7 +202,10 @@ func (m *Monitor) conclude(now time.Time, e *Endpoint, a action, r report) {
 	}
 	if r.answer == success {
 		storeMax(&e.proven, int64(r.sent.Sub(m.epoch)))
-		if e.Latency() != 0 && !e.member.State.Out() {
+		if !r.borrowed {
+			e.ownProbe = now
+		}
+		if e.Latency() != 0 && !e.member.State.Out() && !r.borrowed {
 			e.latency[SmallRead].observe(took, e.Patience(SmallRead))
 		}
 	}

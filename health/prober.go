@@ -44,7 +44,9 @@ func (p *prober) send(ctx context.Context, conn grpc.ClientConnInterface, a acti
 	case probePing:
 		ask = askPing
 	}
+	sent := time.Now()
 	r, err := ask(metadata.NewOutgoingContext(ctx, md), conn)
+	r.sent = sent
 	if errors.Is(rpctypes.Error(err), rpctypes.ErrInvalidAuthToken) {
 		p.token.CompareAndSwap(token, nil) // the server logs a warning for each use
 	}

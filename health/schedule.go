@@ -1,6 +1,9 @@
 package health
 
-import "time"
+import (
+	"slices"
+	"time"
+)
 
 const (
 	// streamInterval is how stale the proof of a member that carries streams may get.
@@ -161,6 +164,12 @@ func (c *machine) wantsProof(now time.Time, m *member) bool {
 		}
 	}
 	return false
+}
+
+// routine reports whether a probe of m is only for the sake of its streams, with no doubt about anyone.
+func (c *machine) routine(m *member) bool {
+	return m.State == Healthy && m.streams > 0 && c.quorum == Proven && !m.proven.Before(m.wanted) &&
+		!slices.ContainsFunc(c.members, (*member).onTrial)
 }
 
 func (c *machine) wantsStatus(now time.Time, m *member) bool {

@@ -12,6 +12,7 @@ import (
 	"context"
 	"time"
 
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	"go.etcd.io/etcd/api/v3/version"
 	"google.golang.org/grpc"
@@ -34,6 +35,8 @@ type Config struct {
 	// MonotonicReads keeps serializable reads from going back behind a revision that
 	// the connection has seen.
 	MonotonicReads bool
+	// BatchReads sends single-key Gets that are waiting together as one read-only Txn.
+	BatchReads bool
 	// ReceiptPrefix, if set, makes key-value writes exactly-once, with receipts stored under it.
 	ReceiptPrefix string
 	// Credentials, if set, supplies the auth token.
@@ -56,6 +59,8 @@ type Caller struct {
 	budget budget
 	// receipts is nil unless writes are exactly-once.
 	receipts *receipts
+	// batcher is nil unless reads are batched.
+	batcher *batcher
 }
 
 // NewCaller returns a caller for cc, whose balancer is pool.
@@ -65,6 +70,9 @@ func NewCaller(cc *grpc.ClientConn, pool *balancer.Pool, cfg Config) *Caller {
 	cfg.Jitter = cmp.Or(min(max(cfg.Jitter, 0), 1), 0.5)
 	cfg.GiveUpAfter = cmp.Or(cfg.GiveUpAfter, 30*time.Second)
 	c := &Caller{cc: cc, pool: pool, cfg: cfg}
+	if cfg.BatchReads {
+		c.batcher = &batcher{serverLimit: maxBatchGets}
+	}
 	if cfg.ReceiptPrefix != "" {
 		c.receipts = newReceipts(c, cfg.ReceiptPrefix)
 	}
@@ -83,6 +91,11 @@ func (c *Caller) Invoke(ctx context.Context, method string, req, reply any, invo
 	}
 	if c.cfg.MonotonicReads && call.plan.need == balancer.LocalRead {
 		return call.conclude(call.runMonotonic(reply))
+	}
+	if get, ok := req.(*pb.RangeRequest); ok && c.batcher != nil {
+		if resp, ok := reply.(*pb.RangeResponse); ok {
+			return call.conclude(c.batcher.run(call, get, resp))
+		}
 	}
 	return call.conclude(call.runSettled(reply))
 }

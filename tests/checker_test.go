@@ -22,6 +22,7 @@ import (
 
 	"github.com/outrigger/outrigger/balancer"
 	"github.com/outrigger/outrigger/client"
+	"github.com/outrigger/outrigger/health"
 	"github.com/outrigger/outrigger/internal/checker"
 	"github.com/outrigger/outrigger/internal/cluster"
 )
@@ -42,6 +43,7 @@ func configurations() []configuration {
 	return []configuration{
 		{"default", nil},
 		{"exactly-once", []client.Option{exactlyOnce}},
+		{"batching", []client.Option{client.WithReadBatching(), client.WithSharedHealth(new(health.Group))}},
 		{"round-robin", []client.Option{client.WithPolicy(balancer.RoundRobin())}},
 		{"leader-only", []client.Option{client.WithPolicy(balancer.LeaderOnly())}},
 		{"least-latency", []client.Option{client.WithPolicy(balancer.LeastLatency())}},

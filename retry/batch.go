@@ -1,0 +1,178 @@
+package retry
+
+import (
+	"bytes"
+	"maps"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/metadata"
+	"google.golang.org/grpc/status"
+)
+
+const (
+	// batchLanes is how many requests may be in flight before Gets wait for company.
+	batchLanes = 2
+	// maxBatchWait bounds that wait, for distant or stuck members.
+	maxBatchWait = 5 * time.Millisecond
+	// maxBatchGets is etcd's default --max-txn-ops.
+	maxBatchGets = 128
+	maxBatchKey  = 1 << 10
+	// maxBatchBytes bounds a batch's reply, going by the size of recent values. Large
+	// values gain nothing from company.
+	maxBatchBytes = 256 << 10
+	minBatchGets  = 8
+)
+
+// batcher sends Gets that are waiting as one read-only Txn. A Get joins only a batch
+// that has not left, so its answer is read after it began, and stays linearizable.
+type batcher struct {
+	// valueSize is a running estimate that rises at once and falls slowly.
+	valueSize atomic.Int64
+
+	// mu guards the fields below, and the open batch.
+	mu       sync.Mutex
+	inFlight int
+	open     *batch
+	// serverLimit is lowered when the server refuses a batch for its length.
+	serverLimit int
+}
+
+// batch is sent by the first of its callers, on that one's goroutine and context.
+// If that fails in any way, each caller sends its own Get and gets its own error.
+type batch struct {
+	metadata metadata.MD
+	gets     []*pb.RequestOp
+	// leave is closed when the batch takes no more Gets, and done when reply is final.
+	leave, done chan struct{}
+	reply       *pb.TxnResponse
+}
+
+func (b *batcher) limit() int {
+	return min(b.serverLimit, maxBatchBytes/max(int(b.valueSize.Load()), 1))
+}
+
+func (b *batcher) run(c *call, req *pb.RangeRequest, resp *pb.RangeResponse) error {
+	if !batchable(c, req) {
+		return c.run(resp)
+	}
+	md, _ := metadata.FromOutgoingContext(c.ctx)
+	b.mu.Lock()
+	joined, limit := b.open, b.limit()
+	if joined == nil && (b.inFlight < batchLanes || limit < min(minBatchGets, b.serverLimit)) || limit < 2 ||
+		joined != nil && !maps.EqualFunc(md, joined.metadata, slices.Equal) {
+		b.inFlight++
+		b.mu.Unlock()
+		defer b.landed()
+		return b.alone(c, resp)
+	}
+	if joined == nil {
+		joined = &batch{metadata: md, leave: make(chan struct{}), done: make(chan struct{})}
+		b.open = joined
+	}
+	place := len(joined.gets)
+	// A caller that gives up may reuse its request while the batch is still to be sent.
+	joined.gets = append(joined.gets, rangeOp(&pb.RangeRequest{Key: bytes.Clone(req.GetKey()), KeysOnly: req.GetKeysOnly(), CountOnly: req.GetCountOnly()}))
+	if len(joined.gets) >= limit {
+		b.dispatch()
+	}
+	b.mu.Unlock()
+
+	if place == 0 {
+		b.send(c, joined)
+	}
+	select {
+	case <-joined.done:
+	case <-c.ctx.Done():
+		return status.FromContextError(c.ctx.Err()).Err()
+	}
+	if joined.reply == nil {
+		return b.alone(c, resp)
+	}
+	h, answer := joined.reply.GetHeader(), joined.reply.GetResponses()[place].GetResponseRange()
+	resp.Header = &pb.ResponseHeader{ClusterId: h.GetClusterId(), MemberId: h.GetMemberId(), Revision: h.GetRevision(), RaftTerm: h.GetRaftTerm()}
+	resp.Kvs, resp.More, resp.Count = answer.GetKvs(), answer.GetMore(), answer.GetCount()
+	return nil
+}
+
+// batchable is true of a linearizable Get of one key's present value, whose caller asks
+// nothing of the gRPC call itself.
+func batchable(c *call, r *pb.RangeRequest) bool {
+	plain := len(r.GetKey()) > 0 && len(r.GetKey()) <= maxBatchKey && len(r.GetRangeEnd()) == 0 && !r.GetSerializable() &&
+		r.GetRevision()|r.GetMinModRevision()|r.GetMaxModRevision()|r.GetMinCreateRevision()|r.GetMaxCreateRevision() == 0 &&
+		r.GetSortOrder() == 0 && r.GetSortTarget() == 0
+	return plain && c.recording == nil && !slices.ContainsFunc(c.opts, func(opt grpc.CallOption) bool {
+		switch opt.(type) {
+		case grpc.HeaderCallOption, grpc.TrailerCallOption, grpc.PeerCallOption, grpc.OnFinishCallOption, grpc.PerRPCCredsCallOption:
+			return true
+		}
+		return false
+	})
+}
+
+func (b *batcher) alone(c *call, resp *pb.RangeResponse) error {
+	err := c.run(resp)
+	b.measure(resp)
+	return err
+}
+
+func (b *batcher) measure(resp *pb.RangeResponse) {
+	var size int64
+	for _, kv := range resp.GetKvs() {
+		size += int64(len(kv.GetValue()))
+	}
+	if estimate := b.valueSize.Load(); size != estimate {
+		b.valueSize.Store(max(size, estimate-estimate/64-1))
+	}
+}
+
+// dispatch lets the open batch go. It runs under b.mu.
+func (b *batcher) dispatch() {
+	close(b.open.leave)
+	b.open = nil
+	b.inFlight++
+}
+
+func (b *batcher) landed() {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	if b.inFlight--; b.open != nil && b.inFlight < batchLanes {
+		b.dispatch()
+	}
+}
+
+func (b *batcher) send(c *call, own *batch) {
+	timer := time.NewTimer(maxBatchWait)
+	defer timer.Stop()
+	select {
+	case <-own.leave:
+	case <-timer.C:
+	case <-c.ctx.Done():
+	}
+	b.mu.Lock()
+	if b.open == own {
+		b.dispatch()
+	}
+	b.mu.Unlock()
+	defer b.landed()
+	defer close(own.done)
+
+	reply := &pb.TxnResponse{}
+	err := c.aside(pb.KV_Txn_FullMethodName, &pb.TxnRequest{Success: own.gets}).run(reply)
+	if is(err, rpctypes.ErrGRPCTooManyOps) {
+		b.mu.Lock()
+		defer b.mu.Unlock()
+		b.serverLimit = min(b.serverLimit, len(own.gets)/2)
+	}
+	if err == nil && len(reply.GetResponses()) == len(own.gets) {
+		own.reply = reply
+		for _, r := range reply.GetResponses() {
+			b.measure(r.GetResponseRange())
+		}
+	}
+}
