@@ -1,0 +1,141 @@
+package main
+
+import (
+	"context"
+	"fmt"
+	"log"
+	"runtime"
+	"strings"
+	"time"
+
+	clientv3 "go.etcd.io/etcd/client/v3"
+
+	"github.com/outrigger/outrigger/internal/cluster"
+	"github.com/outrigger/outrigger/internal/load"
+	"github.com/outrigger/outrigger/retry"
+)
+
+const (
+	// soakParts is the number of rows. Each is judged against the first.
+	soakParts = 5
+	// A sample may catch a connection or a probe on its way, so flat has some slack.
+	memorySlack, goroutineSlack = 1.1, 5
+)
+
+// soakPart is a stretch of the soak, with one sample per fault.
+type soakPart struct {
+	end                                 time.Duration
+	kilobytes, goroutines               []float64
+	processKilobytes, processGoroutines []float64
+	calls, failed, leasesLost           int
+}
+
+func measureSoak(ctx context.Context, opts options, p *page) error {
+	defer func(rate int) { runtime.MemProfileRate = rate }(runtime.MemProfileRate)
+	runtime.MemProfileRate = 1 // so that every live object can be traced to its maker
+	c, err := cluster.Start(ctx, cluster.Config{})
+	if err != nil {
+		return err
+	}
+	defer c.Close()
+	cli, err := outrigger().connect(relayed(c))
+	if err != nil {
+		return err
+	}
+	defer cli.Close()
+
+	p.printf("\nOne client carries the standard load, a watch and ten leases through every fault in turn, %v each. "+
+		"Its writes and events are checked after each fault, and then a sample is taken. "+
+		"Rows give the medians, which must stay within %.0f%% and %d goroutines of the first row. "+
+		"The live heap and the goroutines leave out the test cluster's relays, which follow the members' connections to each other, "+
+		"and the records that Go keeps of ended goroutines. The last two columns include those, and stacks.\n",
+		opts.hold, (memorySlack-1)*100, goroutineSlack)
+	p.table("Until", "Faults", "Calls", "Failed", "Leases lost", "Heap, KB", "Goroutines", "Whole process, KB", "Its goroutines")
+	faults, played, start := cluster.Faults(), 0, time.Now()
+	parts := make([]soakPart, soakParts)
+	for i := range parts {
+		part := &parts[i]
+		for len(part.kilobytes) == 0 || part.end < opts.soak*time.Duration(i+1)/soakParts {
+			fault := faults[played%len(faults)]
+			if err := part.endure(ctx, c, cli, catalogued(fault, opts.hold)); err != nil {
+				return fmt.Errorf("%s: %w", fault.Name, err)
+			}
+			part.sample(fault.Name)
+			part.end, played = time.Since(start), played+1
+		}
+		kilobytes, goroutines := median(part.kilobytes), median(part.goroutines)
+		p.row(part.end.Round(time.Second), len(part.kilobytes), part.calls, part.failed, part.leasesLost,
+			p.judge(kilobytes <= memorySlack*median(parts[0].kilobytes), "%.0f", kilobytes),
+			p.judge(goroutines <= goroutineSlack+median(parts[0].goroutines), "%.0f", goroutines),
+			fmt.Sprintf("%.0f", median(part.processKilobytes)), median(part.processGoroutines))
+	}
+	return nil
+}
+
+func (s *soakPart) sample(fault string) {
+	bytes, all := footprint() // its collections also bring the heap profile up to date
+	s.processKilobytes, s.processGoroutines = append(s.processKilobytes, bytes/1024), append(s.processGoroutines, all)
+	var kilobytes, goroutines float64
+	for _, site := range profile(func(into []runtime.MemProfileRecord) (int, bool) { return runtime.MemProfile(into, false) }) {
+		if !scaffolding(site.Stack()) {
+			kilobytes += float64(site.InUseBytes()) / 1024
+		}
+	}
+	for _, goroutine := range profile(runtime.GoroutineProfile) {
+		if !scaffolding(goroutine.Stack()) {
+			goroutines++
+		}
+	}
+	s.kilobytes, s.goroutines = append(s.kilobytes, kilobytes), append(s.goroutines, goroutines)
+	log.Printf("after %s: %.0f KB, %.0f goroutines", fault, kilobytes, goroutines)
+}
+
+func profile[Record any](read func([]Record) (int, bool)) (records []Record) {
+	for {
+		n, fitted := read(records)
+		if fitted {
+			return records[:n]
+		}
+		records = make([]Record, 2*n)
+	}
+}
+
+// scaffolding tells whether a stack is the test cluster's, or makes a goroutine's record, which Go never frees.
+func scaffolding(stack []uintptr) bool {
+	for frames, more := runtime.CallersFrames(stack), true; more; {
+		var frame runtime.Frame
+		frame, more = frames.Next()
+		if strings.Contains(frame.Function, "/internal/cluster.") || frame.Function == "runtime.newproc1" {
+			return true
+		}
+	}
+	return false
+}
+
+// endure uses a run of its own, because a run's record grows.
+func (s *soakPart) endure(ctx context.Context, c *cluster.Cluster, cli *clientv3.Client, o ordeal) error {
+	setUp, cancel := context.WithTimeout(ctx, patience)
+	defer cancel()
+	run, err := load.Start(setUp, cli, load.Config{})
+	if err != nil {
+		return err
+	}
+	defer run.Close()
+	if _, err := o.play(ctx, c); err != nil {
+		return err
+	}
+	if err := verify(ctx, c, run); err != nil {
+		return err
+	}
+	summary := run.Summary(time.Time{}, time.Time{})
+	s.calls, s.failed = s.calls+summary.Calls, s.failed+summary.Failed
+	s.leasesLost += run.LeasesLost(time.Time{}, time.Time{})
+	return nil
+}
+
+// verify stops a run of Outrigger's, and checks its writes and events.
+func verify(ctx context.Context, c *cluster.Cluster, run *load.Run) error {
+	ctx, cancel := context.WithTimeout(ctx, patience)
+	defer cancel()
+	return run.Verify(ctx, c.Admin(), func(err error) bool { return retry.OutcomeOf(err) == retry.NotApplied })
+}
