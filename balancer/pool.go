@@ -143,7 +143,7 @@ func (p *Pool) publish(s health.Snapshot) {
 	if p.pin != nil {
 		p.narrow(view)
 	}
-	close(p.view.Swap(view).changed)
+	p.view.Swap(view).retire()
 	// After the swap, since the recall judges by the view.
 	if s.Quorum >= health.Stalled && p.seedsAside.Swap(false) {
 		p.chores.Go(p.recallSeeds)

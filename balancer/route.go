@@ -131,7 +131,7 @@ func (p *Pool) Await(ctx context.Context, r Route) (*Conn, error) {
 			verified = c.Verify(fresh)
 		}
 		select {
-		case <-v.changed:
+		case <-v.Changed():
 		case <-verified:
 		case <-p.ctx.Done():
 			return nil, grpc.ErrClientConnClosing //nolint:staticcheck // the value that gRPC itself returns

@@ -1,6 +1,7 @@
 package balancer
 
 import (
+	"context"
 	"slices"
 	"strings"
 
@@ -13,14 +14,17 @@ import (
 type View struct {
 	health.Snapshot
 
-	changed chan struct{}
+	// current ends when a newer view replaces this one.
+	current context.Context
+	retire  context.CancelFunc
 	// healthy has one entry per member; suspect, answering and connected are
 	// what is left for calls that can do with less.
 	healthy, suspect, answering, connected []Candidate
 }
 
 func newView(s health.Snapshot, conns map[string]*Conn) *View {
-	v := &View{Snapshot: s, changed: make(chan struct{})}
+	v := &View{Snapshot: s}
+	v.current, v.retire = context.WithCancel(context.Background())
 	for _, m := range s.Members {
 		conn := conns[m.Endpoint]
 		if conn == nil || conn.ready.Load() == nil {
@@ -55,7 +59,10 @@ func (v *View) addHealthy(c Candidate) {
 }
 
 // Changed is closed when a newer view replaces this one.
-func (v *View) Changed() <-chan struct{} { return v.changed }
+func (v *View) Changed() <-chan struct{} { return v.current.Done() }
+
+// AfterChange runs f on a goroutine of its own when [View.Changed] is closed, unless stopped first.
+func (v *View) AfterChange(f func()) (stop func() bool) { return context.AfterFunc(v.current, f) }
 
 // Member returns the verdict on a connection. One that has left the pool still
 // finishes its calls, and has no verdict.

@@ -66,7 +66,7 @@ func (j *journey) open() (*leg, error) {
 		l := &leg{conn: conn, route: j.route, token: j.caller.Token(), term: v.Term}
 		l.member, _ = v.Member(conn)
 		l.ctx, l.cancel = context.WithCancelCause(j.ctx)
-		directed := &balancer.Directed{Context: retry.Outgoing(l.ctx, l.token, false), Conn: conn}
+		directed := &balancer.Directed{Context: j.caller.Outgoing(l.ctx, l.token, false), Conn: conn}
 		if l.ClientStream, err = j.streamer(directed, j.desc, j.cc, j.method, j.opts...); err == nil {
 			return l, nil
 		}

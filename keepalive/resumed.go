@@ -8,7 +8,6 @@ import (
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"google.golang.org/grpc/codes"
-	"google.golang.org/grpc/metadata"
 	"google.golang.org/grpc/status"
 
 	"github.com/outrigger/outrigger/balancer"
@@ -65,14 +64,11 @@ type response[Resp any] interface {
 }
 
 // resumed is a stream that the caller sees unbroken, however many legs it takes.
-// One goroutine reads the leg and one supervises it; a third runs while there is
-// something to send.
+// One goroutine reads the leg; a second runs while there is something to send.
 type resumed[Req, Resp any, P response[Resp]] struct {
 	journey
 	// handOver moves a response into the caller's message without copying its contents.
 	handOver func(to, from *Resp)
-	// poke wakes the supervisor.
-	poke chan struct{}
 
 	// mu guards the protocol and the fields below. It is taken before the monitor's lock.
 	mu       sync.Mutex
@@ -82,13 +78,18 @@ type resumed[Req, Resp any, P response[Resp]] struct {
 	sending, sendClosed bool
 	senders             sync.WaitGroup
 	err                 error
+	// alarm and unwatchView belong to supervise.
+	alarm       *time.Timer
+	unwatchView func() bool
 	// readable wakes RecvMsg; room wakes the reader of the leg and SendMsg.
 	readable, room sync.Cond
 }
 
 // start opens the first leg, so that its failure is the error of opening the stream.
 func (s *resumed[Req, Resp, P]) start(done func(error)) error {
-	s.readable.L, s.room.L, s.poke = &s.mu, &s.mu, make(chan struct{}, 1)
+	s.readable.L, s.room.L, s.unwatchView = &s.mu, &s.mu, func() bool { return false }
+	s.alarm = time.AfterFunc(time.Hour, s.supervise)
+	s.alarm.Stop()
 	l, err := s.open()
 	if err == nil {
 		s.last = l
@@ -127,13 +128,16 @@ func (s *resumed[Req, Resp, P]) serve(l *leg) error {
 	s.locked(func() {
 		s.leg, s.last = l, l
 		s.protocol.begin(l)
-		s.settle()
 	})
-	var supervisor sync.WaitGroup
-	supervisor.Go(func() { s.supervise(l) })
+	s.supervise()
+	stopWaking := context.AfterFunc(l.ctx, s.supervise) // for a reader that waits for room
 	err := s.read(l)
-	s.locked(func() { l.cancel(nil) }) // under the lock, so that no sender starts afterwards
-	supervisor.Wait()
+	stopWaking()
+	s.locked(func() {
+		l.cancel(nil) // under the lock, so that no sender or alarm starts afterwards
+		s.alarm.Stop()
+		s.unwatchView()
+	})
 	s.senders.Wait()
 	if l.onEnd != nil {
 		l.onEnd()
@@ -183,35 +187,31 @@ func (s *resumed[Req, Resp, P]) awaitRoom(l *leg) bool {
 	return true
 }
 
-func (s *resumed[Req, Resp, P]) supervise(l *leg) {
-	defer s.locked(s.room.Broadcast)
-	timer := time.NewTimer(time.Hour)
-	defer timer.Stop()
-	for {
-		v := s.pool.View()
-		var wake time.Time
-		move := s.unfit(l, v)
-		if move == "" {
-			s.locked(func() {
-				wake, move = s.protocol.check(time.Now(), l, v)
-				s.settle()
-			})
-		}
-		if move != "" {
-			s.leave(l, move)
-			return
-		}
-		if timer.Stop(); !wake.IsZero() {
-			timer.Reset(time.Until(wake))
-		}
-		select {
-		case <-l.ctx.Done():
-			return
-		case <-v.Changed():
-		case <-s.poke:
-		case <-timer.C:
-		}
+// supervise leaves the leg if that is due, and books its own next run: at the protocol's
+// next deadline, or at the next change of view. A stream at rest thus needs no goroutine for it.
+func (s *resumed[Req, Resp, P]) supervise() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	l, v := s.leg, s.pool.View()
+	if l == nil || l.ctx.Err() != nil {
+		s.room.Broadcast()
+		return
 	}
+	var wake time.Time
+	move := s.unfit(l, v)
+	if move == "" {
+		wake, move = s.protocol.check(time.Now(), l, v)
+	}
+	if move != "" {
+		s.leave(l, move)
+		return
+	}
+	s.unwatchView()
+	s.unwatchView = v.AfterChange(s.supervise)
+	if s.alarm.Stop(); !wake.IsZero() {
+		s.alarm.Reset(time.Until(wake))
+	}
+	s.settle()
 }
 
 func (s *resumed[Req, Resp, P]) locked(f func()) {
@@ -239,10 +239,7 @@ func (s *resumed[Req, Resp, P]) settle() {
 		s.senders.Go(func() { s.flush(l) })
 	}
 	if s.protocol.wantsCheck() {
-		select {
-		case s.poke <- struct{}{}:
-		default:
-		}
+		s.alarm.Reset(0)
 	}
 }
 
@@ -259,64 +256,3 @@ func (s *resumed[Req, Resp, P]) flush(l *leg) {
 	}
 	s.sending = false
 }
-
-func (s *resumed[Req, Resp, P]) SendMsg(m any) error {
-	req, ok := m.(*Req)
-	if !ok {
-		return status.Errorf(codes.Internal, "outrigger: %s takes %T, not %T", s.method, req, m)
-	}
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	for s.err == nil && s.protocol.full(req) {
-		s.room.Wait()
-	}
-	switch {
-	case s.sendClosed:
-		return status.Error(codes.Internal, "SendMsg called after CloseSend")
-	case s.err != nil:
-		return io.EOF
-	}
-	s.protocol.request(req)
-	s.settle()
-	return nil
-}
-
-func (s *resumed[Req, Resp, P]) RecvMsg(m any) error {
-	resp, ok := m.(*Resp)
-	if !ok {
-		return status.Errorf(codes.Internal, "outrigger: %s gives %T, not %T", s.method, resp, m)
-	}
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	box := s.protocol.box()
-	for len(box.toCaller) == 0 {
-		if s.err != nil {
-			return s.err
-		}
-		s.readable.Wait()
-	}
-	s.handOver(resp, popFront(&box.toCaller))
-	if len(box.toCaller) == readAhead/2 {
-		s.room.Broadcast()
-	}
-	return nil
-}
-
-func (s *resumed[Req, Resp, P]) CloseSend() error {
-	s.locked(func() {
-		s.sendClosed = true
-		s.settle()
-	})
-	return nil
-}
-
-func (s *resumed[Req, Resp, P]) Context() context.Context { return s.ctx }
-
-func (s *resumed[Req, Resp, P]) latestLeg() (l *leg) {
-	s.locked(func() { l = s.last })
-	return l
-}
-
-func (s *resumed[Req, Resp, P]) Header() (metadata.MD, error) { return s.latestLeg().Header() }
-
-func (s *resumed[Req, Resp, P]) Trailer() metadata.MD { return s.latestLeg().Trailer() }

@@ -116,7 +116,14 @@ func (c *claim) win(ctx context.Context, value string, wait bool) error {
 
 	var ahead string
 	err := c.session.persist(ctx, func(ctx context.Context) (err error) {
-		ahead, err = c.enqueue(ctx, value, wait)
+		// To take a free lock costs etcd less than to join a queue.
+		if !wait || !c.session.contended.Load() {
+			if ahead, err = c.enqueue(ctx, value, false); !wait || !errors.Is(err, ErrLocked) {
+				return err
+			}
+		}
+		ahead, err = c.enqueue(ctx, value, true)
+		c.session.contended.Store(ahead != "")
 		return err
 	})
 	if err != nil {
@@ -141,7 +148,7 @@ func (c *claim) enqueue(ctx context.Context, value string, wait bool) (ahead str
 	vacant := clientv3.Compare(clientv3.CreateRevision(c.key), "=", 0)
 	ops := []clientv3.Op{c.lastBefore(0), clientv3.OpPut(c.key, value, clientv3.WithLease(c.lease.id))}
 	if !wait {
-		vacant = clientv3.Compare(clientv3.CreateRevision(c.prefix), "=", 0).WithPrefix()
+		vacant, ops = clientv3.Compare(clientv3.CreateRevision(c.prefix), "=", 0).WithPrefix(), ops[1:]
 	}
 	resp, err := c.session.cli.Txn(ctx).If(vacant).Then(ops...).Else(clientv3.OpGet(c.key)).Commit()
 	switch {

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
@@ -29,6 +30,8 @@ type Session struct {
 	work sync.WaitGroup
 	// granting has an element while a lease is being chosen.
 	granting chan struct{}
+	// contended is whether the last acquisition had to wait.
+	contended atomic.Bool
 
 	// mu guards the fields below, and those of each lease and claim that say so.
 	mu sync.Mutex

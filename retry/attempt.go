@@ -53,19 +53,22 @@ type attempt struct {
 func (c *call) try(ctx context.Context, conn *balancer.Conn, reply any, opts []grpc.CallOption, beside []*balancer.Conn) result {
 	v := c.pool.View()
 	m, _ := v.Member(conn)
-	a := &attempt{call: c, reply: reply, beside: beside}
+	a := &c.first
+	if a.call != nil {
+		a = new(attempt)
+	}
+	a.call, a.reply, a.beside = c, reply, beside
 	a.result = result{conn: conn, sent: time.Now(), term: v.Term, faults: m.Faults, silences: m.Silences, redials: m.Redials}
 	if c.method != pb.Auth_Authenticate_FullMethodName {
 		a.token = c.Token()
 	}
 	// With require-leader, a member that has none refuses a write instead of sitting on it.
-	a.Context, a.cancel = context.WithCancel(Outgoing(ctx, a.token, c.plan.need == balancer.Write))
+	a.Context, a.cancel = context.WithCancel(c.Outgoing(ctx, a.token, c.plan.need == balancer.Write))
 	a.Conn = conn
 
-	var overdue *time.Timer
+	var overdue *alarm
 	if c.plan.need != balancer.Named {
-		a.supervised.Add(1)
-		overdue = time.AfterFunc(a.patience(), a.supervise)
+		overdue = c.setAlarm(a)
 	}
 	conn.InFlight.Add(1)
 	err := c.invoker(&a.Directed, c.method, c.req, reply, c.cc, opts...)
@@ -73,9 +76,7 @@ func (c *call) try(ctx context.Context, conn *balancer.Conn, reply any, opts []g
 	if err == nil {
 		err = a.accept()
 	}
-	if overdue != nil && overdue.Stop() {
-		a.supervised.Done()
-	}
+	c.clearAlarm(overdue)
 	a.cancel()
 	a.supervised.Wait()
 

@@ -25,6 +25,8 @@ type call struct {
 	plan      plan
 	recording *recording
 
+	// first is room for the first attempt, which saves an allocation.
+	first attempt
 	// avoid lists members to try last, and answered is the one that gave the latest reply or error.
 	avoid    []*balancer.Conn
 	answered *balancer.Conn

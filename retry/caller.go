@@ -10,11 +10,12 @@ package retry
 import (
 	"cmp"
 	"context"
+	"sync"
+	"sync/atomic"
 	"time"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
-	"go.etcd.io/etcd/api/v3/version"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/metadata"
 
@@ -53,10 +54,13 @@ type Credentials interface {
 
 // Caller runs the calls of one gRPC connection.
 type Caller struct {
-	cc     *grpc.ClientConn
-	pool   *balancer.Pool
-	cfg    Config
-	budget budget
+	cc      *grpc.ClientConn
+	pool    *balancer.Pool
+	cfg     Config
+	budget  budget
+	headers atomic.Pointer[headers]
+	// alarms holds stopped *alarm values.
+	alarms sync.Pool
 	// receipts is nil unless writes are exactly-once.
 	receipts *receipts
 	// batcher is nil unless reads are batched.
@@ -134,16 +138,4 @@ func (c *Caller) LogIn(ctx context.Context, refused string, cause error, refusal
 		}
 	}
 	return c.cfg.Credentials.Refresh(ctx, refused)
-}
-
-// Outgoing adds the headers that etcd expects of a client.
-func Outgoing(ctx context.Context, token string, requireLeader bool) context.Context {
-	pairs := append(make([]string, 0, 6), rpctypes.MetadataClientAPIVersionKey, version.APIVersion)
-	if token != "" {
-		pairs = append(pairs, rpctypes.TokenFieldNameGRPC, token)
-	}
-	if requireLeader {
-		pairs = append(pairs, rpctypes.MetadataRequireLeaderKey, rpctypes.MetadataHasLeader)
-	}
-	return metadata.AppendToOutgoingContext(ctx, pairs...)
 }

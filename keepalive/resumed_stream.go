@@ -1,0 +1,73 @@
+package keepalive
+
+import (
+	"context"
+	"io"
+
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/metadata"
+	"google.golang.org/grpc/status"
+)
+
+// This file is the caller's side of a resumed stream: grpc.ClientStream.
+
+func (s *resumed[Req, Resp, P]) SendMsg(m any) error {
+	req, ok := m.(*Req)
+	if !ok {
+		return status.Errorf(codes.Internal, "outrigger: %s takes %T, not %T", s.method, req, m)
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for s.err == nil && s.protocol.full(req) {
+		s.room.Wait()
+	}
+	switch {
+	case s.sendClosed:
+		return status.Error(codes.Internal, "SendMsg called after CloseSend")
+	case s.err != nil:
+		return io.EOF
+	}
+	s.protocol.request(req)
+	s.settle()
+	return nil
+}
+
+func (s *resumed[Req, Resp, P]) RecvMsg(m any) error {
+	resp, ok := m.(*Resp)
+	if !ok {
+		return status.Errorf(codes.Internal, "outrigger: %s gives %T, not %T", s.method, resp, m)
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	box := s.protocol.box()
+	for len(box.toCaller) == 0 {
+		if s.err != nil {
+			return s.err
+		}
+		s.readable.Wait()
+	}
+	s.handOver(resp, popFront(&box.toCaller))
+	if len(box.toCaller) == readAhead/2 {
+		s.room.Broadcast()
+	}
+	return nil
+}
+
+func (s *resumed[Req, Resp, P]) CloseSend() error {
+	s.locked(func() {
+		s.sendClosed = true
+		s.settle()
+	})
+	return nil
+}
+
+func (s *resumed[Req, Resp, P]) Context() context.Context { return s.ctx }
+
+func (s *resumed[Req, Resp, P]) latestLeg() (l *leg) {
+	s.locked(func() { l = s.last })
+	return l
+}
+
+func (s *resumed[Req, Resp, P]) Header() (metadata.MD, error) { return s.latestLeg().Header() }
+
+func (s *resumed[Req, Resp, P]) Trailer() metadata.MD { return s.latestLeg().Trailer() }
