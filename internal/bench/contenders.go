@@ -1,0 +1,40 @@
+package main
+
+import (
+	clientv3 "go.etcd.io/etcd/client/v3"
+	"go.uber.org/zap"
+
+	"github.com/outrigger/outrigger/client"
+	"github.com/outrigger/outrigger/internal/cluster"
+	"github.com/outrigger/outrigger/internal/load"
+)
+
+// A contender is a way to make a client.
+type contender struct {
+	name    string
+	connect func(clientv3.Config) (*clientv3.Client, error)
+}
+
+func stock() contender { return contender{"clientv3", clientv3.New} }
+
+func tuned() contender {
+	return contender{"tuned clientv3", func(cfg clientv3.Config) (*clientv3.Client, error) { return clientv3.New(load.Tuned(cfg)) }}
+}
+
+func outrigger(opts ...client.Option) contender {
+	return contender{"Outrigger", func(cfg clientv3.Config) (*clientv3.Client, error) { return client.New(cfg, opts...) }}
+}
+
+// relayed reaches the members through the relays, where faults are injected.
+func relayed(c *cluster.Cluster) clientv3.Config {
+	return clientv3.Config{Endpoints: c.Endpoints(), TLS: c.ClientTLS(), Logger: zap.NewNop()}
+}
+
+// direct bypasses the relays, which run in this process and would blur its costs.
+func direct(c *cluster.Cluster) clientv3.Config {
+	cfg := relayed(c)
+	for i, m := range c.Members() {
+		cfg.Endpoints[i] = m.DirectEndpoint()
+	}
+	return cfg
+}

@@ -1,0 +1,214 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"math/rand/v2"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	clientv3 "go.etcd.io/etcd/client/v3"
+
+	"github.com/outrigger/outrigger/client"
+	"github.com/outrigger/outrigger/internal/cluster"
+)
+
+// cell is one row of the table.
+type cell struct {
+	name           string
+	work           work
+	callers, bytes int
+	// entry is how Outrigger's client is made, if not by New.
+	entry string
+	tls   bool
+}
+
+func (c cell) String() string {
+	size := map[int]string{64: "64 B", 4 << 10: "4 KB", 1 << 20: "1 MB"}[c.bytes]
+	label := fmt.Sprintf("%s, %d × %s", c.name, c.callers, size)
+	if c.tls {
+		label += ", TLS"
+	}
+	if c.entry != "" {
+		label += ", " + c.entry
+	}
+	return label
+}
+
+func cells() (all []cell) {
+	get, put := cell{name: "Get", work: getWork}, cell{name: "Put", work: putWork}
+	add := func(c cell, bytes int, callers ...int) {
+		for _, c.callers = range callers {
+			c.bytes = bytes
+			all = append(all, c)
+		}
+	}
+	for _, c := range []cell{get, put, {name: "Txn", work: txnWork}, {name: "Range", work: rangeWork}, {name: "Watch", work: watchWork}, {name: "Lease", work: leaseWork}} {
+		add(c, 64, 1, 16, 64, 512)
+	}
+	for _, c := range []cell{get, put} {
+		add(c, 4<<10, 1, 64)
+		add(c, 1<<20, 1, 16)
+		for _, c.entry = range []string{"Configure", "Dial"} {
+			add(c, 64, 64)
+		}
+		c.entry, c.tls = "", true
+		add(c, 64, 1, 64)
+	}
+	return all
+}
+
+// target is the least ratio to clientv3 that the cell must reach.
+func (c cell) target(batching bool) float64 {
+	switch small := c.bytes == 64; {
+	case small && c.name == "Get" && c.callers == 64 && batching:
+		return 2.5
+	case small && c.name == "Put" && c.callers == 1:
+		return 1.25
+	case small && c.name == "Put" && c.callers == 64:
+		return 1.05
+	}
+	return 0.97
+}
+
+func (c cell) outrigger(opts ...client.Option) contender {
+	switch c.entry {
+	case "Configure":
+		return contender{connect: func(cfg clientv3.Config) (*clientv3.Client, error) {
+			cfg, err := client.Configure(cfg, opts...)
+			if err != nil {
+				return nil, err
+			}
+			return clientv3.New(cfg)
+		}}
+	case "Dial":
+		return contender{connect: func(cfg clientv3.Config) (*clientv3.Client, error) {
+			conn, err := client.Dial(cfg, opts...)
+			if err != nil {
+				return nil, err
+			}
+			cli := clientv3.NewCtxClient(context.Background())
+			cli.KV = clientv3.NewKVFromKVClient(pb.NewKVClient(conn), cli)
+			context.AfterFunc(cli.Ctx(), func() { _ = conn.Close() })
+			return cli, nil
+		}}
+	}
+	return outrigger(opts...)
+}
+
+func measureHealthy(ctx context.Context, opts options, p *page) error {
+	p.table("Work, callers × value", "clientv3, calls/s", "Tuned", "Outrigger", "With batching")
+	for _, c := range cells() {
+		if !opts.cells.MatchString(c.String()) {
+			continue
+		}
+		rate, ratios, err := c.measure(ctx, opts.cell)
+		if err != nil {
+			return fmt.Errorf("%v: %w", c, err)
+		}
+		row := []any{c, fmt.Sprintf("%.0f", rate), fmt.Sprintf("%.2f", ratios[1]), p.judge(ratios[2] >= c.target(false), "%.2f", ratios[2]), ""}
+		if len(ratios) > 3 {
+			row[4] = p.judge(ratios[3] >= c.target(true), "%.2f", ratios[3])
+		}
+		p.row(row...)
+	}
+	return measureFirstAnswer(ctx, p)
+}
+
+// measure returns clientv3's rate, and each contender's median ratio to it over rounds
+// that are short, so that the machine's noise falls on all alike.
+func (c cell) measure(ctx context.Context, duration time.Duration) (rate float64, ratios []float64, err error) {
+	// A fresh cluster keeps one row's history from slowing the next.
+	members, err := cluster.Start(ctx, cluster.Config{TLS: c.tls, Flags: []string{"--quota-backend-bytes=8000000000"}})
+	if err != nil {
+		return 0, nil, err
+	}
+	defer members.Close()
+	contenders := []contender{stock(), tuned(), c.outrigger()}
+	if c.name == "Get" { // the option touches no other call
+		contenders = append(contenders, c.outrigger(client.WithReadBatching()))
+	}
+	calls := make([][]func() error, len(contenders))
+	for i, contender := range contenders {
+		cli, err := contender.connect(direct(members))
+		if err != nil {
+			return 0, nil, err
+		}
+		defer cli.Close()
+		for caller := range c.callers {
+			call, err := c.work(ctx, cli, fmt.Sprintf("%s/%d/%d", c.name, i, caller), strings.Repeat("x", c.bytes))
+			if err != nil {
+				return 0, nil, err
+			}
+			calls[i] = append(calls[i], call)
+		}
+	}
+
+	rates := make([][]float64, len(contenders))
+	const minRounds = 7
+	for round, end := 0, time.Now().Add(duration); round < minRounds || time.Now().Before(end); round++ {
+		for _, i := range rand.Perm(len(contenders)) {
+			rate, err := callRate(calls[i], 25*time.Millisecond+time.Duration(c.callers)*200*time.Microsecond)
+			if err != nil {
+				return 0, nil, err
+			}
+			rates[i] = append(rates[i], rate)
+		}
+	}
+	for _, own := range rates {
+		var paired []float64
+		for round := range own {
+			paired = append(paired, own[round]/rates[0][round])
+		}
+		ratios = append(ratios, median(paired))
+	}
+	return median(rates[0]), ratios, nil
+}
+
+func callRate(calls []func() error, d time.Duration) (float64, error) {
+	var count atomic.Int64
+	var running sync.WaitGroup
+	errs, start := make([]error, len(calls)), time.Now()
+	for i, call := range calls {
+		running.Go(func() {
+			for ; errs[i] == nil && time.Since(start) < d; count.Add(1) {
+				errs[i] = call()
+			}
+		})
+	}
+	running.Wait()
+	return float64(count.Load()) / time.Since(start).Seconds(), errors.Join(errs...)
+}
+
+func measureFirstAnswer(ctx context.Context, p *page) error {
+	c, err := cluster.Start(ctx, cluster.Config{})
+	if err != nil {
+		return err
+	}
+	defer c.Close()
+	contenders := []contender{stock(), tuned(), outrigger()}
+	times := make([][]float64, len(contenders))
+	for range 101 {
+		for i, contender := range contenders {
+			start := time.Now()
+			cli, err := contender.connect(direct(c))
+			if err != nil {
+				return err
+			}
+			_, err = cli.Get(ctx, "key")
+			times[i] = append(times[i], time.Since(start).Seconds()*1000)
+			if err := errors.Join(err, cli.Close()); err != nil {
+				return err
+			}
+			time.Sleep(5 * time.Millisecond) // the servers are still closing the connections
+		}
+	}
+	p.table("", "clientv3", "Tuned", "Outrigger")
+	p.row("From `New` to the first answer, ms", fmt.Sprintf("%.2f", median(times[0])), fmt.Sprintf("%.2f", median(times[1])),
+		p.judge(median(times[0])/median(times[2]) >= 0.97, "%.2f", median(times[2])))
+	return nil
+}
