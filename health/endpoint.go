@@ -27,8 +27,8 @@ type Endpoint struct {
 	member   *member
 	link     *link
 	verified chan struct{}
-	// ownProbe is when the monitor last had proof from a probe of its own.
-	ownProbe time.Time
+	// ownProbeDue is when a monitor in a [Group] next needs a probe of its own.
+	ownProbeDue time.Time
 }
 
 // link is one connection. Probes that outlive it are ignored.

@@ -6,9 +6,14 @@ import (
 	"time"
 )
 
-// ownProbeInterval is the longest that a monitor goes by others' probes, which say
-// nothing of its own connection.
-const ownProbeInterval = 10 * time.Second
+const (
+	// ownProbeInterval is about how long a monitor goes by others' probes, which say
+	// nothing of its own connection.
+	ownProbeInterval = 12 * time.Second
+	// sharedPatience is the least time that a shared probe gets. When one is overdue,
+	// every monitor looks for itself, and a hiccup must not set that off.
+	sharedPatience = 150 * time.Millisecond
+)
 
 // Group lets the monitors of one process share the probes that they send for the sake
 // of their streams. Whenever there is doubt, each still looks for itself. The zero

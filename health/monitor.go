@@ -173,7 +173,8 @@ func (m *Monitor) carryOut(now time.Time, o order) {
 	send := func() report { return m.prober.send(link.ctx, link.conn, o.action) }
 	if member := o.member; m.group != nil && o.action == probeRead && m.machine.routine(member) {
 		alone, key := send, groupKey{member.Endpoint, member.ClusterID, member.ID}
-		own, patience := now.Sub(e.ownProbe) >= ownProbeInterval, member.patience
+		member.read.shared = true
+		own, patience := !now.Before(e.ownProbeDue), member.probePatience()
 		send = func() report { return m.group.read(link.ctx, key, own, patience, alone) }
 	}
 	m.work.Go(func() {
@@ -203,7 +204,7 @@ func (m *Monitor) conclude(now time.Time, e *Endpoint, a action, r report) {
 	if r.answer == success {
 		storeMax(&e.proven, int64(r.sent.Sub(m.epoch)))
 		if !r.borrowed {
-			e.ownProbe = now
+			e.ownProbeDue = now.Add(ownProbeInterval/2 + rand.N(ownProbeInterval)) // not all in step
 		}
 		if e.Latency() != 0 && !e.member.State.Out() && !r.borrowed {
 			e.latency[SmallRead].observe(took, e.Patience(SmallRead))

@@ -42,10 +42,11 @@ type order struct {
 
 // probeTrack follows one kind of probe on one connection. One is in flight at most.
 type probeTrack struct {
-	inFlight   bool
-	sent, done time.Time
-	last       answer
-	failures   int
+	// shared is whether the probe in flight may be answered by a [Group].
+	inFlight, shared bool
+	sent, done       time.Time
+	last             answer
+	failures         int
 	// pause is the jittered wait before the next probe, once drawn.
 	pause time.Duration
 	// leader and term are a status answer that waits for its member to prove quorum.
@@ -53,7 +54,7 @@ type probeTrack struct {
 }
 
 func (p *probeTrack) start(now time.Time) {
-	p.inFlight, p.sent, p.pause, p.leader = true, now, 0, 0
+	p.inFlight, p.shared, p.sent, p.pause, p.leader = true, false, now, 0, 0
 }
 
 func (p *probeTrack) finish(now time.Time, a answer) {

@@ -74,7 +74,7 @@ func (c *machine) convict(now time.Time, m *member) {
 		return
 	}
 	if m.State == Healthy && m.read.inFlight && !m.proven.After(m.read.sent) &&
-		c.reached(now, m.read.sent.Add(m.patience)) {
+		c.reached(now, m.read.sent.Add(m.probePatience())) {
 		c.suspect(now, m, m.read.sent, "a probe is overdue")
 	}
 	if !m.onTrial() {
@@ -89,6 +89,13 @@ func (c *machine) convict(now time.Time, m *member) {
 	if due, ok := c.verdictDue(m); ok && !rival.Before(due) {
 		c.eject(now, m)
 	}
+}
+
+func (m *member) probePatience() time.Duration {
+	if m.read.shared {
+		return max(m.patience, sharedPatience)
+	}
+	return m.patience
 }
 
 // onTrial reports whether the member owes proof and is not out yet.
