@@ -17,7 +17,9 @@ import (
 
 const (
 	// batchLanes is how many requests may be in flight before Gets wait for company.
-	batchLanes = 2
+	// After a batch of crowdedBatch Gets it is one: fewer, fuller batches then cost less.
+	batchLanes   = 2
+	crowdedBatch = 12
 	// maxBatchWait bounds that wait, for distant or stuck members.
 	maxBatchWait = 5 * time.Millisecond
 	// maxBatchGets is etcd's default --max-txn-ops.
@@ -39,6 +41,8 @@ type batcher struct {
 	mu       sync.Mutex
 	inFlight int
 	open     *batch
+	// crowded is whether the last batch was large.
+	crowded bool
 	// serverLimit is lowered when the server refuses a batch for its length.
 	serverLimit int
 }
@@ -53,6 +57,8 @@ type batch struct {
 	reply       *pb.TxnResponse
 }
 
+func (b *batcher) laneFree() bool { return b.inFlight == 0 || b.inFlight < batchLanes && !b.crowded }
+
 func (b *batcher) limit() int {
 	return min(b.serverLimit, maxBatchBytes/max(int(b.valueSize.Load()), 1))
 }
@@ -64,7 +70,7 @@ func (b *batcher) run(c *call, req *pb.RangeRequest, resp *pb.RangeResponse) err
 	md, _ := metadata.FromOutgoingContext(c.ctx)
 	b.mu.Lock()
 	joined, limit := b.open, b.limit()
-	if joined == nil && (b.inFlight < batchLanes || limit < min(minBatchGets, b.serverLimit)) || limit < 2 ||
+	if joined == nil && (b.laneFree() || limit < min(minBatchGets, b.serverLimit)) || limit < 2 ||
 		joined != nil && !maps.EqualFunc(md, joined.metadata, slices.Equal) {
 		b.inFlight++
 		b.mu.Unlock()
@@ -134,14 +140,14 @@ func (b *batcher) measure(resp *pb.RangeResponse) {
 // dispatch lets the open batch go. It runs under b.mu.
 func (b *batcher) dispatch() {
 	close(b.open.leave)
-	b.open = nil
+	b.open, b.crowded = nil, len(b.open.gets) >= crowdedBatch
 	b.inFlight++
 }
 
 func (b *batcher) landed() {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	if b.inFlight--; b.open != nil && b.inFlight < batchLanes {
+	if b.inFlight--; b.open != nil && b.laneFree() {
 		b.dispatch()
 	}
 }
