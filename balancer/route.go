@@ -28,6 +28,7 @@ const (
 	// Stream is a watch. It keeps to one member, and needs no quorum once that is lost.
 	Stream
 	// Named is about one member, which the caller chose by dialing it alone. Health plays no part.
+	// Among several members it goes to the leader.
 	Named
 	needs
 )
@@ -86,10 +87,8 @@ func (p *Pool) choose(v *View, r Route) *Conn {
 	switch r.Need {
 	case Stream:
 		call.Turn = uint64(v.home(p.homeTurn()+r.Group, candidates))
-	case Leader:
+	case Leader, Named:
 		policy = leaderOnly{}
-	case Named:
-		policy = roundRobin{}
 		fallthrough
 	default:
 		call.Turn = p.turns[r.Need].Add(1)

@@ -1,44 +1,111 @@
 package client
 
 import (
+	"sync"
+
 	"github.com/outrigger/outrigger/balancer"
 	"github.com/outrigger/outrigger/health"
+	"github.com/outrigger/outrigger/retry"
 )
 
-// Hooks receive what the client does, on a goroutine of their own. A slow hook never
-// blocks a call. Any may be nil.
+// maxQueuedEvents is how far a slow hook may fall behind before events are dropped.
+const maxQueuedEvents = 1 << 14
+
+// Hooks receive what the client does, on goroutines of their own. A slow hook never
+// blocks a call, nor Close. Any may be nil.
 type Hooks struct {
 	// StateChanged receives the latest snapshot after a change. One that is slow skips
 	// those in between. It is how a program that only watches tells a quiet cluster
 	// from a dead one: Quorum becomes [health.Lost] within 5 s.
 	StateChanged func(health.Snapshot)
+	// Event receives calls, attempts, hedges, held writes, unknown outcomes and stream
+	// moves, one at a time and in order.
+	Event func(retry.Event)
+	// EventsDropped receives how many were dropped because Event was 16,384 behind.
+	EventsDropped func(count int)
 }
 
-// WithHooks installs hooks.
+// WithHooks installs hooks, beside any that other options have.
 func WithHooks(h Hooks) Option {
 	return func(s *settings) error {
-		s.hooks = h
+		s.hooks = append(s.hooks, h)
 		return nil
 	}
 }
 
-// follow runs the hooks until the pool closes. Closing does not wait for a hook,
-// which may itself be the one that closes the client.
-func (h Hooks) follow(pool *balancer.Pool) {
-	if h.StateChanged == nil {
+// follow runs the hooks until the pool closes, and returns the observer that feeds them,
+// or nil. Closing does not wait for a hook, which may itself be the one that closes.
+func follow(all []Hooks, pool *balancer.Pool) func(retry.Event) {
+	var queues []*eventQueue
+	for _, h := range all {
+		if h.StateChanged != nil {
+			go followState(h.StateChanged, pool)
+		}
+		if h.Event != nil {
+			queues = append(queues, &eventQueue{hooks: h})
+		}
+	}
+	if queues == nil {
+		return nil
+	}
+	return func(e retry.Event) {
+		for _, q := range queues {
+			q.add(e)
+		}
+	}
+}
+
+func followState(hook func(health.Snapshot), pool *balancer.Pool) {
+	for {
+		v := pool.View()
+		if pool.Started() {
+			hook(v.Snapshot)
+		}
+		select {
+		case <-v.Changed():
+		case <-pool.Context().Done():
+			return
+		}
+	}
+}
+
+// eventQueue has a goroutine only while it has events.
+type eventQueue struct {
+	hooks Hooks
+
+	mu       sync.Mutex
+	events   []retry.Event
+	dropped  int
+	draining bool
+}
+
+func (q *eventQueue) add(e retry.Event) {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	if len(q.events) >= maxQueuedEvents {
+		q.dropped++
 		return
 	}
-	go func() {
-		for {
-			v := pool.View()
-			if pool.Started() {
-				h.StateChanged(v.Snapshot)
-			}
-			select {
-			case <-v.Changed():
-			case <-pool.Context().Done():
-				return
-			}
+	if q.events = append(q.events, e); !q.draining {
+		q.draining = true
+		go q.drain()
+	}
+}
+
+func (q *eventQueue) drain() {
+	for {
+		q.mu.Lock()
+		events, dropped := q.events, q.dropped
+		q.events, q.dropped, q.draining = nil, 0, len(events) > 0
+		q.mu.Unlock()
+		if len(events) == 0 {
+			return
 		}
-	}()
+		for _, e := range events {
+			q.hooks.Event(e)
+		}
+		if dropped > 0 && q.hooks.EventsDropped != nil {
+			q.hooks.EventsDropped(dropped)
+		}
+	}
 }

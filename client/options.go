@@ -24,7 +24,7 @@ type settings struct {
 	balancer balancer.Config
 	retry    retry.Config
 	streams  keepalive.Config
-	hooks    Hooks
+	hooks    []Hooks
 	tls      credentials.TransportCredentials
 	// dialDefaults go before the caller's dial options.
 	dialDefaults []grpc.DialOption

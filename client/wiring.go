@@ -47,13 +47,13 @@ func newWiring(s settings, username, password string) *wiring {
 func (w *wiring) newSession(cc *grpc.ClientConn, pool *balancer.Pool) *session {
 	s := &session{pool: pool}
 	cfg := w.settings.retry
+	cfg.Observer = follow(w.settings.hooks, pool)
 	if w.username != "" && w.password != "" {
 		s.login = w.loginFor(cc, pool)
 		cfg.Credentials = s.login
 	}
 	s.caller = retry.NewCaller(cc, pool, cfg)
 	s.streams = keepalive.NewStreams(cc, s.caller, w.settings.streams)
-	w.settings.hooks.follow(pool)
 	return s
 }
 

@@ -63,7 +63,7 @@ func (j *journey) open() (*leg, error) {
 			return nil, err
 		}
 		v := j.pool.View()
-		l := &leg{conn: conn, route: j.route, token: j.caller.Token(), term: v.Term}
+		l := &leg{conn: conn, route: j.route, token: j.caller.Token(j.ctx), term: v.Term}
 		l.member, _ = v.Member(conn)
 		l.ctx, l.cancel = context.WithCancelCause(j.ctx)
 		directed := &balancer.Directed{Context: j.caller.Outgoing(l.ctx, l.token, false), Conn: conn}
@@ -105,6 +105,7 @@ func (j *journey) recover(l *leg, err error) error {
 		return err
 	}
 	l.conn.Failed("a stream failed")
+	j.caller.Report(retry.Event{Kind: retry.StreamMoved, Method: j.method, Endpoint: l.conn.Name(), Err: err})
 	j.route.Avoid = []*balancer.Conn{l.conn}
 	if j.failures++; j.failures == 1 {
 		return nil

@@ -7,6 +7,7 @@ package keepalive
 
 import (
 	"context"
+	"errors"
 	"io"
 	"slices"
 	"sync"
@@ -99,7 +100,7 @@ func (s *Streams) Open(ctx context.Context, desc *grpc.StreamDesc, method string
 	if err != nil {
 		return nil, err
 	}
-	return streamer(&balancer.Directed{Context: s.caller.Outgoing(ctx, s.caller.Token(), false), Conn: conn}, desc, s.cc, method, opts...)
+	return streamer(&balancer.Directed{Context: s.caller.Outgoing(ctx, s.caller.Token(ctx), false), Conn: conn}, desc, s.cc, method, opts...)
 }
 
 func (s *Streams) openWatch(j journey) (grpc.ClientStream, error) {
@@ -177,5 +178,6 @@ func (j *journey) ended() error {
 // leave ends a leg so that the journey goes on elsewhere.
 func (j *journey) leave(l *leg, why string) {
 	j.pool.Logger().Debug("moving an etcd stream", zap.String("method", j.method), zap.String("from", l.conn.Name()), zap.String("reason", why))
+	j.caller.Report(retry.Event{Kind: retry.StreamMoved, Method: j.method, Endpoint: l.conn.Name(), Err: errors.New(why)})
 	l.cancel(moveOn{})
 }

@@ -60,7 +60,7 @@ func (c *call) try(ctx context.Context, conn *balancer.Conn, reply any, opts []g
 	a.call, a.reply, a.beside = c, reply, beside
 	a.result = result{conn: conn, sent: time.Now(), term: v.Term, faults: m.Faults, silences: m.Silences, redials: m.Redials}
 	if c.method != pb.Auth_Authenticate_FullMethodName {
-		a.token = c.Token()
+		a.token = c.Token(ctx)
 	}
 	// With require-leader, a member that has none refuses a write instead of sitting on it.
 	a.Context, a.cancel = context.WithCancel(c.Outgoing(ctx, a.token, c.plan.need == balancer.Write))
@@ -80,6 +80,9 @@ func (c *call) try(ctx context.Context, conn *balancer.Conn, reply any, opts []g
 	a.cancel()
 	a.supervised.Wait()
 
+	if c.cfg.Observer != nil {
+		c.Report(Event{Kind: AttemptEnded, Method: c.method, Endpoint: conn.Name(), Duration: time.Since(a.sent), Err: err})
+	}
 	c.recording.add(Attempt{Endpoint: conn.Name(), Hedge: len(beside) > 0, Err: err})
 	switch {
 	case err == nil:

@@ -112,7 +112,7 @@ func batchable(c *call, r *pb.RangeRequest) bool {
 	plain := len(r.GetKey()) > 0 && len(r.GetKey()) <= maxBatchKey && len(r.GetRangeEnd()) == 0 && !r.GetSerializable() &&
 		r.GetRevision()|r.GetMinModRevision()|r.GetMaxModRevision()|r.GetMinCreateRevision()|r.GetMaxCreateRevision() == 0 &&
 		r.GetSortOrder() == 0 && r.GetSortTarget() == 0
-	return plain && c.recording == nil && !slices.ContainsFunc(c.opts, func(opt grpc.CallOption) bool {
+	return plain && c.recording == nil && c.ctx.Value(withoutLoginKey{}) == nil && !slices.ContainsFunc(c.opts, func(opt grpc.CallOption) bool {
 		switch opt.(type) {
 		case grpc.HeaderCallOption, grpc.TrailerCallOption, grpc.PeerCallOption, grpc.OnFinishCallOption, grpc.PerRPCCredsCallOption:
 			return true

@@ -27,6 +27,8 @@ type call struct {
 
 	// first is room for the first attempt, which saves an allocation.
 	first attempt
+	// began is set only if there is an observer.
+	began time.Time
 	// avoid lists members to try last, and answered is the one that gave the latest reply or error.
 	avoid    []*balancer.Conn
 	answered *balancer.Conn
@@ -45,7 +47,12 @@ func (c *call) run(reply any) error {
 		conn := c.pool.Choose(route)
 		if conn == nil {
 			var err error
-			if conn, err = c.await(route, waitingSince); err != nil {
+			held := time.Now()
+			conn, err = c.await(route, waitingSince)
+			if route.Need == balancer.Write {
+				c.Report(Event{Kind: WriteHeld, Method: c.method, Duration: time.Since(held), Err: err})
+			}
+			if err != nil {
 				return err
 			}
 		}
@@ -163,6 +170,12 @@ func (c *call) conclude(err error) error {
 		outcome = Unknown
 	}
 	c.recording.finish(Record{Method: c.method, Outcome: outcome, Cluster: c.pool.View().Snapshot})
+	if c.cfg.Observer != nil {
+		c.Report(Event{Kind: CallEnded, Method: c.method, Duration: time.Since(c.began), Err: err})
+		if outcome == Unknown && !c.plan.repeatable() {
+			c.Report(Event{Kind: OutcomeUnknown, Method: c.method, Err: err})
+		}
+	}
 	switch {
 	case err == nil:
 		return nil

@@ -40,6 +40,8 @@ type Config struct {
 	BatchReads bool
 	// ReceiptPrefix, if set, makes key-value writes exactly-once, with receipts stored under it.
 	ReceiptPrefix string
+	// Observer, if set, receives each [Event]. It is called concurrently, and must not block.
+	Observer func(Event)
 	// Credentials, if set, supplies the auth token.
 	Credentials Credentials
 }
@@ -93,6 +95,9 @@ func (c *Caller) Invoke(ctx context.Context, method string, req, reply any, invo
 		Caller: c, ctx: ctx, method: method, req: req, invoker: invoker, opts: opts,
 		plan: planFor(method, req), recording: recordingFor(ctx),
 	}
+	if c.cfg.Observer != nil {
+		call.began = time.Now()
+	}
 	if c.cfg.MonotonicReads && call.plan.need == balancer.LocalRead {
 		return call.conclude(call.runMonotonic(reply))
 	}
@@ -107,9 +112,17 @@ func (c *Caller) Invoke(ctx context.Context, method string, req, reply any, invo
 // MonotonicReads returns [Config.MonotonicReads].
 func (c *Caller) MonotonicReads() bool { return c.cfg.MonotonicReads }
 
+type withoutLoginKey struct{}
+
+// WithoutLogin returns a context whose calls are made on another's behalf: they carry the
+// token in its metadata or none, never the client's own.
+func WithoutLogin(ctx context.Context) context.Context {
+	return context.WithValue(ctx, withoutLoginKey{}, true)
+}
+
 // Token returns the auth token to send now, or "".
-func (c *Caller) Token() string {
-	if c.cfg.Credentials == nil {
+func (c *Caller) Token(ctx context.Context) string {
+	if c.cfg.Credentials == nil || ctx.Value(withoutLoginKey{}) != nil {
 		return ""
 	}
 	return c.cfg.Credentials.Token()
@@ -125,7 +138,7 @@ func (c *Caller) LogIn(ctx context.Context, refused string, cause error, refusal
 	if ownToken || refusals > maxRefusals {
 		return cause
 	}
-	if c.cfg.Credentials == nil {
+	if c.cfg.Credentials == nil || ctx.Value(withoutLoginKey{}) != nil {
 		// A client certificate is checked afresh with each request.
 		if is(cause, rpctypes.ErrGRPCAuthOldRevision) {
 			return c.Backoff(ctx, refusals)

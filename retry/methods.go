@@ -129,6 +129,9 @@ func (p plan) repeatable() bool {
 	return p.kind == Read || p.kind == Repeatable || p.kind == MemberRead
 }
 
+// IsWrite reports whether a unary request could change something if it ran twice.
+func IsWrite(method string, req any) bool { return !planFor(method, req).repeatable() }
+
 func planFor(method string, req any) plan {
 	switch r := req.(type) {
 	case *pb.RangeRequest:

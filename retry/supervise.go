@@ -171,6 +171,7 @@ func (s *supervisor) tryHedge(v *balancer.View, m health.Member) bool {
 		return false
 	}
 	s.hedges++
+	s.call.Report(Event{Kind: Hedged, Method: s.call.method, Endpoint: conn.Name()})
 	s.overtaken = s.runHedge(conn, beside)
 	return s.overtaken != nil
 }

@@ -4,16 +4,14 @@ import (
 	"fmt"
 	"slices"
 	"strings"
-	"sync"
-	"sync/atomic"
 	"testing"
-	"time"
 
 	"github.com/stretchr/testify/assert"
 	clientv3 "go.etcd.io/etcd/client/v3"
 
 	"github.com/outrigger/outrigger/client"
 	"github.com/outrigger/outrigger/internal/cluster"
+	"github.com/outrigger/outrigger/internal/load"
 )
 
 func TestExactlyOnceLosesNoCallWithTheLeader(t *testing.T) {
@@ -51,33 +49,9 @@ func BenchmarkExactlyOnceCost(b *testing.B) {
 	}
 	for _, callers := range []int{1, 16, 64} {
 		b.Run(fmt.Sprint(callers, "-callers"), func(b *testing.B) {
-			ratio := throughputRatio(callers, put(once), put(plain))
+			ratio := load.ThroughputRatio(callers, put(once), put(plain))
 			assert.GreaterOrEqual(b, ratio, 0.7)
 			report(b, map[string]float64{"ratio": ratio})
 		})
 	}
-}
-
-// throughputRatio is the median, over interleaved rounds, of one's calls to the other's.
-func throughputRatio(callers int, one, other func(caller int)) float64 {
-	count := func(call func(int)) float64 {
-		var calls atomic.Int64
-		var running sync.WaitGroup
-		start := time.Now()
-		for caller := range callers {
-			running.Go(func() {
-				for ; time.Since(start) < time.Duration(30+5*callers)*time.Millisecond; calls.Add(1) {
-					call(caller)
-				}
-			})
-		}
-		running.Wait()
-		return float64(calls.Load()) / time.Since(start).Seconds()
-	}
-	var ratios []float64
-	for range 41 {
-		ratios = append(ratios, count(one)/count(other))
-	}
-	slices.Sort(ratios)
-	return ratios[len(ratios)/2]
 }

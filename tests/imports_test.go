@@ -19,6 +19,7 @@ func TestPackagesKeepToTheirLayers(t *testing.T) {
 		"balancer":  {"health", "resolver"},
 		"retry":     {"health", "balancer"},
 		"client":    {"health", "resolver", "balancer", "retry", "keepalive"},
+		"metrics":   {"client", "health", "retry"},
 		"lock":      {"retry"},
 		"keepalive": {"health", "balancer", "retry"},
 	}

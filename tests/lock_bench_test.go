@@ -12,6 +12,7 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/outrigger/outrigger/internal/cluster"
+	"github.com/outrigger/outrigger/internal/load"
 	"github.com/outrigger/outrigger/lock"
 )
 
@@ -28,7 +29,7 @@ func BenchmarkLocks(b *testing.B) {
 				sessions = append(sessions, must(lock.NewSession(cli, time.Minute)))
 				mutexes = append(mutexes, concurrency.NewMutex(must(concurrency.NewSession(cli)), "theirs"))
 			}
-			ratio := throughputRatio(rivals,
+			ratio := load.ThroughputRatio(rivals,
 				func(i int) { assert.NoError(b, must(sessions[i].Lock(ctx, "ours")).Release(ctx)) },
 				func(i int) { assert.NoError(b, errors.Join(mutexes[i].Lock(ctx), mutexes[i].Unlock(ctx))) })
 			assert.GreaterOrEqual(b, ratio, 1.0)

@@ -1,0 +1,81 @@
+package main
+
+import (
+	"errors"
+	"fmt"
+	"net"
+	"os"
+	"strings"
+	"syscall"
+
+	"github.com/spf13/pflag"
+	"go.etcd.io/etcd/client/pkg/v3/transport"
+	"google.golang.org/grpc/credentials"
+)
+
+// listenFlags say where the proxy's callers connect.
+type listenFlags struct {
+	address string
+	tls     transport.TLSInfo
+}
+
+func (l *listenFlags) register(f *pflag.FlagSet) {
+	f.StringVar(&l.address, "listen-addr", "127.0.0.1:23790", "host:port, or unix:PATH")
+	f.StringVar(&l.tls.CertFile, "cert-file", "", "the proxy's own certificate")
+	f.StringVar(&l.tls.KeyFile, "key-file", "", "key of the proxy's certificate")
+	f.StringVar(&l.tls.TrustedCAFile, "trusted-ca-file", "", "CA bundle that must have signed each caller's certificate")
+}
+
+type listener struct {
+	net.Listener
+	// url is empty if the listener is on all addresses.
+	url         string
+	credentials credentials.TransportCredentials
+}
+
+// listen refuses to let the network at large act under the proxy's identity.
+func (l *listenFlags) listen() (result listener, err error) {
+	var secure string
+	if l.tls.CertFile+l.tls.KeyFile+l.tls.TrustedCAFile != "" {
+		l.tls.ClientCertAuth = l.tls.TrustedCAFile != ""
+		cfg, err := l.tls.ServerConfig()
+		if err != nil {
+			return result, fmt.Errorf("the proxy's TLS files: %w", err)
+		}
+		result.credentials, secure = credentials.NewTLS(cfg), "s"
+	}
+	address := strings.TrimRight(strings.TrimSpace(l.address), "/")
+	scheme, rest, _ := strings.Cut(address, ":")
+	switch strings.ToLower(scheme) {
+	case "unix", "unixs":
+		path := strings.TrimPrefix(rest, "//")
+		result.url = "unix" + secure + "://" + path
+		result.Listener, err = listenUnix(path)
+		return result, err
+	case "http", "https":
+		address = strings.TrimPrefix(rest, "//")
+	}
+	tcp, err := net.ResolveTCPAddr("tcp", address)
+	if err != nil {
+		return result, fmt.Errorf("--listen-addr: %w", err)
+	}
+	if !tcp.IP.IsLoopback() && !l.tls.ClientCertAuth {
+		return result, errors.New("to listen beyond loopback, give --cert-file, --key-file and --trusted-ca-file: callers act under the proxy's identity")
+	}
+	if result.Listener, err = net.Listen("tcp", tcp.String()); err == nil && tcp.IP != nil && !tcp.IP.IsUnspecified() {
+		result.url = "http" + secure + "://" + result.Addr().String()
+	}
+	return result, err
+}
+
+// listenUnix replaces the socket that a killed proxy has left, and nothing else.
+func listenUnix(path string) (net.Listener, error) {
+	if info, err := os.Lstat(path); err == nil && info.Mode().Type() == os.ModeSocket {
+		if conn, err := net.Dial("unix", path); err == nil {
+			conn.Close()
+		} else if errors.Is(err, syscall.ECONNREFUSED) {
+			_ = os.Remove(path) // Listen reports it if this fails
+		}
+	}
+	return net.Listen("unix", path)
+}
