@@ -50,8 +50,9 @@ type batcher struct {
 // batch is sent by the first of its callers, on that one's goroutine and context.
 // If that fails in any way, each caller sends its own Get and gets its own error.
 type batch struct {
-	metadata metadata.MD
-	gets     []*pb.RequestOp
+	metadata     metadata.MD
+	withoutLogin bool
+	gets         []*pb.RequestOp
 	// leave is closed when the batch takes no more Gets, and done when reply is final.
 	leave, done chan struct{}
 	reply       *pb.TxnResponse
@@ -68,17 +69,18 @@ func (b *batcher) run(c *call, req *pb.RangeRequest, resp *pb.RangeResponse) err
 		return c.run(resp)
 	}
 	md, _ := metadata.FromOutgoingContext(c.ctx)
+	withoutLogin := c.ctx.Value(withoutLoginKey{}) != nil
 	b.mu.Lock()
 	joined, limit := b.open, b.limit()
 	if joined == nil && (b.laneFree() || limit < min(minBatchGets, b.serverLimit)) || limit < 2 ||
-		joined != nil && !maps.EqualFunc(md, joined.metadata, slices.Equal) {
+		joined != nil && (joined.withoutLogin != withoutLogin || !maps.EqualFunc(md, joined.metadata, slices.Equal)) {
 		b.inFlight++
 		b.mu.Unlock()
 		defer b.landed()
 		return b.alone(c, resp)
 	}
 	if joined == nil {
-		joined = &batch{metadata: md, leave: make(chan struct{}), done: make(chan struct{})}
+		joined = &batch{metadata: md, withoutLogin: withoutLogin, leave: make(chan struct{}), done: make(chan struct{})}
 		b.open = joined
 	}
 	place := len(joined.gets)
@@ -112,7 +114,7 @@ func batchable(c *call, r *pb.RangeRequest) bool {
 	plain := len(r.GetKey()) > 0 && len(r.GetKey()) <= maxBatchKey && len(r.GetRangeEnd()) == 0 && !r.GetSerializable() &&
 		r.GetRevision()|r.GetMinModRevision()|r.GetMaxModRevision()|r.GetMinCreateRevision()|r.GetMaxCreateRevision() == 0 &&
 		r.GetSortOrder() == 0 && r.GetSortTarget() == 0
-	return plain && c.recording == nil && c.ctx.Value(withoutLoginKey{}) == nil && !slices.ContainsFunc(c.opts, func(opt grpc.CallOption) bool {
+	return plain && c.recording == nil && !slices.ContainsFunc(c.opts, func(opt grpc.CallOption) bool {
 		switch opt.(type) {
 		case grpc.HeaderCallOption, grpc.TrailerCallOption, grpc.PeerCallOption, grpc.OnFinishCallOption, grpc.PerRPCCredsCallOption:
 			return true
