@@ -96,6 +96,9 @@ func (m *Member) admit(ctx context.Context, learnerServes bool) error {
 
 // Sleep waits for d, or returns the context's error. Hooks hold calls with it.
 func Sleep(ctx context.Context, d time.Duration) error {
+	if d <= 0 {
+		return ctx.Err()
+	}
 	select {
 	case <-time.After(d):
 	case <-ctx.Done():
