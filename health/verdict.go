@@ -26,7 +26,7 @@ func (c *machine) acquit(now time.Time, m *member) {
 	case m.learner:
 		m.State, m.Reason, m.doubt = Learner, "does not vote", doubt{}
 		return
-	case m.State == Learner || m.State == Foreign:
+	case m.State == Learner || m.State == Foreign || m.State == Connecting && m.doubt.raised.IsZero():
 		m.State, m.Reason, m.doubt = Connecting, "has not proven quorum yet", doubt{raised: now, owed: m.connectedAt, routine: true}
 	}
 	if m.State != Healthy && c.cleared(m) {
