@@ -46,9 +46,15 @@ func (l *listenFlags) listen() (result listener, err error) {
 	}
 	address := strings.TrimRight(strings.TrimSpace(l.address), "/")
 	scheme, rest, _ := strings.Cut(address, ":")
-	switch strings.ToLower(scheme) {
+	if scheme = strings.ToLower(scheme); secure == "" && (scheme == "https" || scheme == "unixs") {
+		return result, fmt.Errorf("--listen-addr: %s needs --cert-file and --key-file", scheme)
+	}
+	switch scheme {
 	case "unix", "unixs":
 		path := strings.TrimPrefix(rest, "//")
+		if path == "" { // Linux would choose an abstract socket, which has no permissions
+			return result, errors.New("--listen-addr: the socket needs a path")
+		}
 		result.url = "unix" + secure + "://" + path
 		result.Listener, err = listenUnix(path)
 		return result, err

@@ -153,6 +153,8 @@ func TestBadFlagsAreNamed(t *testing.T) {
 		"status -d example.test --endpoints a:1":        "not both",
 		"status --cacert /nonexistent":                  "/nonexistent",
 		"proxy --listen-addr 0.0.0.0:0":                 "beyond loopback",
+		"proxy --listen-addr https://127.0.0.1:0":       "needs --cert-file",
+		"proxy --listen-addr unix:":                     "needs a path",
 		"proxy --max-streams 0 --listen-addr unix:sock": "must be positive",
 	} {
 		_, err := execute(t.Context(), strings.Fields(args)...)
