@@ -28,7 +28,7 @@ var faultSeconds = flag.Int("seconds", 15, "how long the benchmarks hold a fault
 func TestMain(m *testing.M) {
 	cluster.Main()
 	// These tests mostly wait, so more of them fit than there are cores.
-	if err := flag.Set("test.parallel", "4"); err != nil {
+	if err := flag.Set("test.parallel", "3"); err != nil {
 		panic(err)
 	}
 	m.Run()
