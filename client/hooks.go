@@ -2,14 +2,19 @@ package client
 
 import (
 	"sync"
+	"time"
 
 	"github.com/outrigger/outrigger/balancer"
 	"github.com/outrigger/outrigger/health"
 	"github.com/outrigger/outrigger/retry"
 )
 
-// maxQueuedEvents is how far a slow hook may fall behind before events are dropped.
-const maxQueuedEvents = 1 << 14
+const (
+	// maxQueuedEvents is how far a slow hook may fall behind before events are dropped.
+	maxQueuedEvents = 1 << 14
+	// eventDelay lets events gather, so that a call does not pay for waking a goroutine.
+	eventDelay = 20 * time.Millisecond
+)
 
 // Hooks receive what the client does, on goroutines of their own. A slow hook never
 // blocks a call, nor Close. Any may be nil.
@@ -19,7 +24,7 @@ type Hooks struct {
 	// from a dead one: Quorum becomes [health.Lost] within 5 s.
 	StateChanged func(health.Snapshot)
 	// Event receives calls, attempts, hedges, held writes, unknown outcomes and stream
-	// moves, one at a time and in order.
+	// moves, one at a time and in order, some 20 ms later.
 	Event func(retry.Event)
 	// EventsDropped receives how many were dropped because Event was 16,384 behind.
 	EventsDropped func(count int)
@@ -88,7 +93,7 @@ func (q *eventQueue) add(e retry.Event) {
 	}
 	if q.events = append(q.events, e); !q.draining {
 		q.draining = true
-		go q.drain()
+		time.AfterFunc(eventDelay, q.drain)
 	}
 }
 

@@ -58,7 +58,7 @@ func TestCallsAndAttemptsAreCountedAndTracedApart(t *testing.T) {
 		require.NoError(t, err)
 		_, err = cli.Put(t.Context(), "key", "value")
 		require.Error(t, err)
-		synctest.Wait()
+		time.Sleep(time.Second)
 
 		require.NoError(t, testutil.CollectAndCompare(collector, strings.NewReader(`
 # HELP outrigger_calls_total Unary calls, however many attempts each took.
@@ -101,7 +101,7 @@ func TestStuckHookBlocksNoCall(t *testing.T) {
 			require.NoError(t, err)
 		}
 		close(release)
-		synctest.Wait()
+		time.Sleep(time.Second)
 		assert.Positive(t, dropped)
 		assert.Equal(t, 2*calls, kinds[retry.CallEnded]+kinds[retry.AttemptEnded]+dropped)
 	})

@@ -69,7 +69,7 @@ func (p *proxyFlags) run(ctx context.Context, upstream *upstreamFlags) error {
 	// Idle probes keep /readyz true to life when no call passes.
 	cfg.AutoSyncInterval, cfg.DialKeepAliveTime, cfg.PermitWithoutStream = p.autoSync, 10*time.Second, true
 	collector := metrics.NewCollector()
-	cli, err := client.New(cfg, append(opts, collector.Option(), client.WithWaitForever())...)
+	cli, err := client.New(cfg, append(opts, collector.Option(), client.WithWaitForever(), client.WithReadBatching())...)
 	if err != nil {
 		return err
 	}
