@@ -101,7 +101,7 @@ func (d *demo) playRound(ctx context.Context, fault cluster.Fault) error {
 	d.rounds = append(d.rounds, round{fault: fault, start: time.Now()})
 	r := &d.rounds[len(d.rounds)-1]
 	d.mu.Unlock()
-	if err := pause(ctx, leadIn); err != nil {
+	if err := load.Pause(ctx, leadIn); err != nil {
 		return err
 	}
 
@@ -110,7 +110,7 @@ func (d *demo) playRound(ctx context.Context, fault cluster.Fault) error {
 	if _, err := fault.Inject(ctx, d.cluster); err != nil {
 		return err
 	}
-	if err := pause(ctx, d.hold-time.Since(r.injected)); err != nil {
+	if err := load.Pause(ctx, d.hold-time.Since(r.injected)); err != nil {
 		return err
 	}
 
@@ -121,7 +121,7 @@ func (d *demo) playRound(ctx context.Context, fault cluster.Fault) error {
 	}
 	d.announce("all members healthy")
 	defer d.stamp(&r.end)
-	return pause(ctx, recovery)
+	return load.Pause(ctx, recovery)
 }
 
 func (d *demo) verify(ctx context.Context, out io.Writer) error {
@@ -152,13 +152,4 @@ func (d *demo) progress() ([]round, []event) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	return slices.Clone(d.rounds), slices.Clone(d.events)
-}
-
-func pause(ctx context.Context, d time.Duration) error {
-	select {
-	case <-time.After(d):
-		return nil
-	case <-ctx.Done():
-		return ctx.Err()
-	}
 }

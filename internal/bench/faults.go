@@ -40,7 +40,7 @@ func catalogued(fault cluster.Fault, hold time.Duration) ordeal {
 		if _, err := fault.Inject(ctx, c); err != nil {
 			return err
 		}
-		return pause(ctx, time.Until(end))
+		return load.Pause(ctx, time.Until(end))
 	}}
 }
 
@@ -49,7 +49,7 @@ type round struct{ start, injected, healed, end time.Time }
 
 func (o ordeal) play(ctx context.Context, c *cluster.Cluster) (r round, err error) {
 	r.start = time.Now()
-	if err := pause(ctx, leadIn); err != nil {
+	if err := load.Pause(ctx, leadIn); err != nil {
 		return r, err
 	}
 	r.injected = time.Now()
@@ -60,23 +60,14 @@ func (o ordeal) play(ctx context.Context, c *cluster.Cluster) (r round, err erro
 	if err := c.Heal(ctx); err != nil {
 		return r, err
 	}
-	err = pause(ctx, recovery)
+	err = load.Pause(ctx, recovery)
 	r.end = time.Now()
 	return r, err
 }
 
-func pause(ctx context.Context, d time.Duration) error {
-	select {
-	case <-time.After(d):
-		return nil
-	case <-ctx.Done():
-		return ctx.Err()
-	}
-}
-
 func restartInTurn(ctx context.Context, c *cluster.Cluster) error {
 	for _, m := range c.Members() {
-		if err := errors.Join(m.Stop(ctx), pause(ctx, time.Second), c.Heal(ctx), pause(ctx, time.Second)); err != nil {
+		if err := errors.Join(m.Stop(ctx), load.Pause(ctx, time.Second), c.Heal(ctx), load.Pause(ctx, time.Second)); err != nil {
 			return err
 		}
 	}
@@ -102,7 +93,7 @@ func defragmentInTurn(ctx context.Context, c *cluster.Cluster) error {
 		if _, err := c.Admin().Defragment(ctx, m.DirectEndpoint()); err != nil {
 			return fmt.Errorf("defragment %s: %w", m, err)
 		}
-		if err := errors.Join(c.WaitHealthy(ctx), pause(ctx, time.Second)); err != nil {
+		if err := errors.Join(c.WaitHealthy(ctx), load.Pause(ctx, time.Second)); err != nil {
 			return err
 		}
 	}

@@ -118,7 +118,7 @@ func probeRate(ctx context.Context, c *cluster.Cluster) (float64, error) {
 	var probes [2]float64
 	var times [2]time.Time
 	for i, wait := range []time.Duration{recovery, probeWindow} {
-		if err := pause(ctx, wait); err != nil {
+		if err := load.Pause(ctx, wait); err != nil {
 			return 0, err
 		}
 		times[i] = time.Now()
@@ -175,7 +175,7 @@ func storms(hold time.Duration) []storm {
 				return err
 			}
 		}
-		return pause(ctx, hold)
+		return load.Pause(ctx, hold)
 	}}}}
 }
 
