@@ -102,6 +102,7 @@ func TestStuckHookBlocksNoCall(t *testing.T) {
 		}
 		close(release)
 		time.Sleep(time.Second)
+		synctest.Wait() // orders the hook's counting before the reads below
 		assert.Positive(t, dropped)
 		assert.Equal(t, 2*calls, kinds[retry.CallEnded]+kinds[retry.AttemptEnded]+dropped)
 	})
