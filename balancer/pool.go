@@ -46,8 +46,8 @@ type Pool struct {
 	// unusable is why the pool has no endpoint, if it has none.
 	unusable atomic.Pointer[error]
 
-	// mu orders changes to conns and to each Conn's SubConn, and guards onClose.
-	// It is taken before the monitor's lock.
+	// mu orders changes to conns and to each Conn's SubConn, guards onClose, and puts
+	// Go before the wait for chores. It is taken before the monitor's lock.
 	mu      sync.Mutex
 	onClose []func()
 	// publishing orders views. It is taken after the monitor's lock.
@@ -118,6 +118,18 @@ func (p *Pool) Context() context.Context { return p.ctx }
 
 // Logger returns the pool's logger.
 func (p *Pool) Logger() *zap.Logger { return p.cfg.Logger }
+
+// Go runs f on a goroutine that closing the gRPC connection waits for, so f must end
+// with [Pool.Context]. It reports false, and does not run f, once that has ended.
+func (p *Pool) Go(f func()) bool {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	open := p.ctx.Err() == nil
+	if open {
+		p.chores.Go(f)
+	}
+	return open
+}
 
 // OnClose has f run when the gRPC connection closes, or now if it has. Closing waits for f.
 func (p *Pool) OnClose(f func()) {

@@ -23,13 +23,11 @@ type login struct {
 	token atomic.Pointer[string]
 	// adopted is set once clientv3's own login, during its New, has been seen.
 	adopted atomic.Bool
-	work    sync.WaitGroup
 
 	// mu guards the fields below.
 	mu          sync.Mutex
 	credentials func() (username, password string)
 	refreshing  *refresh
-	closed      bool
 }
 
 // refresh is one Authenticate call. err is set before done is closed.
@@ -41,12 +39,6 @@ type refresh struct {
 func newLogin(cc *grpc.ClientConn, pool *balancer.Pool, username, password string) *login {
 	l := &login{auth: pb.NewAuthClient(cc), pool: pool, credentials: func() (string, string) { return username, password }}
 	l.token.Store(new(string))
-	pool.OnClose(func() {
-		l.mu.Lock()
-		l.closed = true
-		l.mu.Unlock()
-		l.work.Wait()
-	})
 	return l
 }
 
@@ -81,16 +73,19 @@ func (l *login) Token() string { return *l.token.Load() }
 // so that one impatient caller cannot fail it for the others.
 func (l *login) Refresh(ctx context.Context, refused string) error {
 	l.mu.Lock()
-	if l.Token() != refused || l.closed {
+	if l.Token() != refused {
 		l.mu.Unlock()
 		return nil
 	}
 	r := l.refreshing
 	if r == nil {
 		r = &refresh{done: make(chan struct{})}
-		l.refreshing = r
 		username, password := l.credentials()
-		l.work.Go(func() { l.authenticate(r, username, password) })
+		if !l.pool.Go(func() { l.authenticate(r, username, password) }) {
+			l.mu.Unlock()
+			return nil // the repeat finds the connection closed
+		}
+		l.refreshing = r
 	}
 	l.mu.Unlock()
 	select {

@@ -1,8 +1,9 @@
 package keepalive
 
 import (
-	"github.com/coreos/go-semver/semver"
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+
+	"github.com/outrigger/outrigger/internal/release"
 )
 
 // progress is the ledger's account of progress requests. etcd drops one silently
@@ -111,12 +112,8 @@ func traitsOf(version string) serverTraits {
 	if version == "" {
 		return serverTraits{orderedProgress: true, keepsCompactedDeletes: true}
 	}
-	v, err := semver.NewVersion(version)
-	if err != nil {
-		return serverTraits{}
+	return serverTraits{
+		orderedProgress:       release.Has(version, "3.4.31", "3.5.13"),
+		keepsCompactedDeletes: release.Has(version, "3.4.36", "3.5.18"),
 	}
-	since := func(patch34, patch35 int64) bool {
-		return v.Major > 3 || v.Major == 3 && (v.Minor > 5 || v.Minor == 5 && v.Patch >= patch35 || v.Minor == 4 && v.Patch >= patch34)
-	}
-	return serverTraits{orderedProgress: since(31, 13), keepsCompactedDeletes: since(36, 18)}
 }

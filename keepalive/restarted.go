@@ -59,7 +59,7 @@ func (s *restarted) begin() error {
 		return err
 	}
 	s.leg = l
-	s.spawn(func() { s.supervise(l) })
+	s.pool.Go(func() { s.supervise(l) })
 	return l.CloseSend()
 }
 

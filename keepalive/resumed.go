@@ -93,7 +93,7 @@ func (s *resumed[Req, Resp, P]) start(done func(error)) error {
 	l, err := s.open()
 	if err == nil {
 		s.last = l
-		if s.spawn(func() { done(s.run(l)) }) {
+		if s.pool.Go(func() { done(s.run(l)) }) {
 			return nil
 		}
 		l.cancel(nil)

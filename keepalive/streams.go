@@ -52,33 +52,11 @@ type Streams struct {
 	cfg    Config
 
 	watchStreams atomic.Int64
-
-	// mu guards closed, and so orders work.Go before work.Wait.
-	mu     sync.Mutex
-	closed bool
-	work   sync.WaitGroup
 }
 
 // NewStreams returns the streams of cc, whose unary calls go through caller.
 func NewStreams(cc *grpc.ClientConn, caller *retry.Caller, cfg Config) *Streams {
-	s := &Streams{cc: cc, pool: caller.Pool(), caller: caller, kv: pb.NewKVClient(cc), cfg: cfg}
-	s.pool.OnClose(func() {
-		s.mu.Lock()
-		s.closed = true
-		s.mu.Unlock()
-		s.work.Wait()
-	})
-	return s
-}
-
-// spawn runs f on a goroutine that closing the connection waits for.
-func (s *Streams) spawn(f func()) bool {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if !s.closed {
-		s.work.Go(f)
-	}
-	return !s.closed
+	return &Streams{cc: cc, pool: caller.Pool(), caller: caller, kv: pb.NewKVClient(cc), cfg: cfg}
 }
 
 // Open starts a stream, using streamer for each of its legs.

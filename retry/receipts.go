@@ -81,6 +81,12 @@ func (r *receipts) run(c *call, op *pb.RequestOp, reply any) error {
 func (r *receipts) write(c *call, s *slot, op *pb.RequestOp, reply any) (settled bool, err error) {
 	s.writes++
 	mark := strconv.AppendUint(nil, s.writes, 10)
+	sent, before := *s, max(s.revision, c.pool.Revision())
+	if txn := op.GetRequestTxn(); txn != nil && !checksNestedTxns(c.pool.View()) {
+		if settled, err := c.writeUnnested(s, txn, mark, reply); settled || err != nil {
+			return settled, err
+		}
+	}
 	c.req = &pb.TxnRequest{
 		Compare: []*pb.Compare{modRevisionIs(s.key, s.revision)},
 		// The receipt comes last, so that op's own reads do not see it, and at the top
@@ -88,13 +94,12 @@ func (r *receipts) write(c *call, s *slot, op *pb.RequestOp, reply any) (settled
 		Success: []*pb.RequestOp{op, putOp(s.key, mark, s.lease)},
 		Failure: []*pb.RequestOp{getOp(s.key)},
 	}
-	sent, before := *s, max(s.revision, c.pool.Revision())
 	resp := &pb.TxnResponse{}
 	if err := c.run(resp); err != nil {
 		return false, err
 	}
 	if resp.GetSucceeded() {
-		s.revision, s.version = resp.GetHeader().GetRevision(), s.version+1
+		s.advance(resp.GetHeader())
 		return true, c.unwrap(reply, resp.GetResponses()[0], resp.GetHeader())
 	}
 

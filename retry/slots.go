@@ -35,6 +35,9 @@ func (s *slot) see(receipt *mvccpb.KeyValue) {
 	s.revision, s.version = receipt.GetModRevision(), receipt.GetVersion()
 }
 
+// advance records a write of the client's own.
+func (s *slot) advance(h *pb.ResponseHeader) { s.revision, s.version = h.GetRevision(), s.version+1 }
+
 // slots hands out receipt keys, and keeps alive the lease that they hang on.
 type slots struct {
 	caller *Caller
@@ -43,25 +46,16 @@ type slots struct {
 
 	// taken has an element for each slot in use, and granting one while the lease is replaced.
 	taken, granting chan struct{}
-	renewals        sync.WaitGroup
 
 	// mu guards the fields below.
-	mu     sync.Mutex
-	free   []*slot
-	made   int
-	lease  int64
-	closed bool
+	mu    sync.Mutex
+	free  []*slot
+	made  int
+	lease int64
 }
 
 func newSlots(caller *Caller, home string) *slots {
-	s := &slots{caller: caller, home: home, taken: make(chan struct{}, maxSlots), granting: make(chan struct{}, 1)}
-	caller.pool.OnClose(func() {
-		s.mu.Lock()
-		s.closed = true
-		s.mu.Unlock()
-		s.renewals.Wait()
-	})
-	return s
+	return &slots{caller: caller, home: home, taken: make(chan struct{}, maxSlots), granting: make(chan struct{}, 1)}
 }
 
 func acquire(ctx context.Context, semaphore chan struct{}) error {
@@ -143,8 +137,8 @@ func (s *slots) leaseOtherThan(c *call, dead int64) (int64, error) {
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if s.lease == 0 && !s.closed {
-		s.renewals.Go(s.keepAlive)
+	if s.lease == 0 {
+		s.caller.pool.Go(s.keepAlive)
 	}
 	s.lease = resp.GetID()
 	return s.lease, nil

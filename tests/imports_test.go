@@ -17,11 +17,11 @@ func TestPackagesKeepToTheirLayers(t *testing.T) {
 		"health":    nil,
 		"resolver":  nil,
 		"balancer":  {"health", "resolver"},
-		"retry":     {"health", "balancer"},
+		"retry":     {"health", "balancer", "internal/release"},
 		"client":    {"health", "resolver", "balancer", "retry", "keepalive"},
 		"metrics":   {"client", "health", "retry"},
-		"lock":      {"retry"},
-		"keepalive": {"health", "balancer", "retry"},
+		"lock":      {"retry", "internal/wait"},
+		"keepalive": {"health", "balancer", "retry", "internal/release"},
 	}
 	list := func(args ...string) []string {
 		return strings.Fields(string(must(exec.CommandContext(t.Context(), "go", append([]string{"list"}, args...)...).Output())))

@@ -7,10 +7,15 @@ import (
 
 	"github.com/stretchr/testify/require"
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/metadata"
 	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/reflect/protoreflect"
 
+	"github.com/outrigger/outrigger/client"
+	"github.com/outrigger/outrigger/internal/cluster"
 	"github.com/outrigger/outrigger/retry"
 )
 
@@ -119,15 +124,43 @@ func lostReply(outer *pb.TxnResponse) proto.Message {
 
 func TestRebuiltRepliesAreTheTrueOnes(t *testing.T) {
 	t.Parallel()
-	const seed, steps = 1, 500
 	once, other := startOnce(t)
+	compareWithStock(t, once, other, true)
+}
+
+// Probes that have no token are denied the version, so the client takes the server for an old one.
+func TestUnnestedRepliesAreTheTrueOnes(t *testing.T) {
+	t.Parallel()
+	c, root := startWithAuth(t, cluster.Config{Size: 1})
+	root.Username, root.Password = cluster.RootUser, cluster.RootPassword
+	other := connectStock(t, root)
+	token := must(other.Authenticate(bounded(t), root.Username, root.Password)).Token
+	cfg := configFor(c)
+	cfg.DialOptions = []grpc.DialOption{grpc.WithUnaryInterceptor(
+		func(ctx context.Context, method string, req, reply any, cc *grpc.ClientConn, invoker grpc.UnaryInvoker, opts ...grpc.CallOption) error {
+			return invoker(metadata.AppendToOutgoingContext(ctx, rpctypes.TokenFieldNameGRPC, token), method, req, reply, cc, opts...)
+		})}
+	once := connectLossy(t, cfg, client.WithExactlyOnceWrites("receipts"))
+	write(t, once, "first", 1)
+
+	first := &loss{}
+	must(once.Txn(first.in(t)).Then(clientv3.OpPut("first", "again")).Commit())
+	require.NotNil(t, first.sent.(*pb.TxnRequest).Success[0].GetRequestPut(), "the Txn was nested")
+	require.EqualValues(t, 2, versionOf(t, other, "first"))
+	compareWithStock(t, once, other, false)
+}
+
+// compareWithStock runs random operations through once, losing the first reply to each,
+// and through clientv3 on a cluster of its own.
+func compareWithStock(t *testing.T, once, other *clientv3.Client, nested bool) {
+	const seed, steps = 1, 500
 	stock := connectStock(t, startSingle(t))
 	for _, cli := range []*clientv3.Client{stock, other} {
 		must(pb.NewLeaseClient(cli.ActiveConnection()).LeaseGrant(bounded(t), &pb.LeaseGrantRequest{ID: 1, TTL: 600}))
 	}
 	plain := &opMaker{rand.New(rand.NewPCG(seed, 0)), []int64{1}}
 	lossy := &opMaker{rand.New(rand.NewPCG(seed, 0)), []int64{1}}
-	rebuilt, unavailable := 0, 0
+	settled, unavailable := 0, 0
 	for step := range steps {
 		want, refusal := plain.do(bounded(t), stock)
 		earnRetry(t, once)
@@ -140,9 +173,8 @@ func TestRebuiltRepliesAreTheTrueOnes(t *testing.T) {
 			require.Equal(t, refusal, err, "step %d", step)
 			continue
 		}
-		dropped := l.reply.(*pb.TxnResponse)
 		if revision := want.(interface{ GetHeader() *pb.ResponseHeader }).GetHeader().Revision; revision > plain.revisions[len(plain.revisions)-1] {
-			plain.revisions, lossy.revisions = append(plain.revisions, revision), append(lossy.revisions, dropped.Header.Revision)
+			plain.revisions, lossy.revisions = append(plain.revisions, revision), append(lossy.revisions, must(other.Get(bounded(t), "k")).Header.Revision)
 		}
 		if err != nil {
 			require.ErrorContains(t, err, "applied, reply unavailable: an operation ran between two writes", "step %d", step)
@@ -150,15 +182,16 @@ func TestRebuiltRepliesAreTheTrueOnes(t *testing.T) {
 			unavailable++
 			continue
 		}
-		if ops := l.sent.(*pb.TxnRequest).Success; len(ops) == 2 && ops[1].GetRequestPut() != nil { // reads get no receipt
-			rebuilt++
-			truth := lostReply(dropped)
-			require.True(t, proto.Equal(truth, got), "step %d: %v\nlost %v\n got %v", step, l.sent, truth, got)
+		if retry.IsWrite(pb.KV_Txn_FullMethodName, l.sent) { // reads get no receipt
+			if settled++; nested {
+				truth := lostReply(l.reply.(*pb.TxnResponse))
+				require.True(t, proto.Equal(truth, got), "step %d: %v\nlost %v\n got %v", step, l.sent, truth, got)
+			}
 		}
 		clearRevisions(want.ProtoReflect())
 		clearRevisions(got.ProtoReflect())
 		require.True(t, proto.Equal(want, got), "step %d: %v\nwant %v\n got %v", step, l.sent, want, got)
 	}
-	t.Logf("%d replies rebuilt, %d unavailable", rebuilt, unavailable)
-	require.Greater(t, rebuilt, steps/2)
+	t.Logf("%d writes settled, %d replies unavailable", settled, unavailable)
+	require.Greater(t, settled, steps/2)
 }

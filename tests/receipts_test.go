@@ -162,9 +162,22 @@ func TestReceiptsNeedPermission(t *testing.T) {
 	allowed := connect(t, user, client.WithExactlyOnceWrites("app/receipts"))
 	write(t, allowed, "app/k", 1)
 	require.EqualValues(t, 1, versionOf(t, allowed, "app/k"))
-	for _, op := range []clientv3.Op{clientv3.OpPut("k", "v"), clientv3.OpTxn(nil, []clientv3.Op{clientv3.OpPut("k", "v")}, nil)} {
+	forbiddenPut, own := clientv3.OpPut("k", "v"), []clientv3.Op{clientv3.OpPut("app/k", "v")}
+	for name, op := range map[string]clientv3.Op{
+		"put":                  forbiddenPut,
+		"comparison":           clientv3.OpTxn([]clientv3.Cmp{clientv3.Compare(clientv3.Version("k"), "=", 0)}, own, nil),
+		"success branch":       clientv3.OpTxn(nil, []clientv3.Op{forbiddenPut}, nil),
+		"failure branch read":  clientv3.OpTxn(nil, own, []clientv3.Op{clientv3.OpGet("k")}),
+		"failure branch write": clientv3.OpTxn(nil, own, []clientv3.Op{forbiddenPut}),
+	} {
 		_, err = allowed.Do(bounded(t), op)
-		require.ErrorIs(t, err, rpctypes.ErrPermissionDenied)
+		require.ErrorIs(t, err, rpctypes.ErrPermissionDenied, name)
+	}
+	for i, succeeds := range []bool{true, false} {
+		resp := must(allowed.Txn(bounded(t)).If(clientv3.Compare(clientv3.Version("app/k"), "=", 1)).Then(own...).Else(own...).Commit())
+		require.Equal(t, succeeds, resp.Succeeded)
+		require.Len(t, resp.Responses, 1)
+		require.EqualValues(t, i+2, versionOf(t, allowed, "app/k"))
 	}
 }
 
