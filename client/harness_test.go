@@ -13,6 +13,7 @@ import (
 	"github.com/outrigger/outrigger/client"
 	"github.com/outrigger/outrigger/health"
 	"github.com/outrigger/outrigger/internal/fake"
+	"github.com/outrigger/outrigger/internal/wait"
 )
 
 const (
@@ -125,7 +126,7 @@ func failWith(err error) fake.Hook {
 
 func holdFor(d time.Duration) fake.Hook {
 	return func(ctx context.Context, c fake.Call) (any, error) {
-		if err := fake.Sleep(ctx, d); err != nil {
+		if err := wait.For(ctx, d); err != nil {
 			return nil, err
 		}
 		return c.Serve()

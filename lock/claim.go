@@ -6,9 +6,9 @@ import (
 	"fmt"
 	"time"
 
-	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
 
+	"github.com/outrigger/outrigger/internal/wait"
 	"github.com/outrigger/outrigger/retry"
 )
 
@@ -67,7 +67,7 @@ func (c *claim) detach() {
 // sweep deletes the key, should it land late, for as long as other claims keep its lease alive.
 func (c *claim) sweep() {
 	s := c.session
-	for pause(c.lease.ctx, s.ttl/4) {
+	for wait.For(c.lease.ctx, s.ttl/4) == nil {
 		ctx, cancel := context.WithTimeout(c.lease.ctx, s.ttl)
 		if resp, err := s.cli.Get(ctx, c.key); err == nil && len(resp.Kvs) > 0 {
 			_, _ = s.cli.Delete(ctx, c.key) // the next round tries again
@@ -86,7 +86,7 @@ func (c *claim) retireLease() {
 	}
 }
 
-func (s *Session) acquire(ctx context.Context, name, value string, wait bool) (*Held, error) {
+func (s *Session) acquire(ctx context.Context, name, value string, queue bool) (*Held, error) {
 	if name == "" {
 		return nil, errEmptyName
 	}
@@ -98,7 +98,7 @@ func (s *Session) acquire(ctx context.Context, name, value string, wait bool) (*
 		if err != nil {
 			return nil, err
 		}
-		if err = c.win(ctx, value, wait); err == nil {
+		if err = c.win(ctx, value, queue); err == nil {
 			return &Held{c}, nil
 		}
 		c.abandon(err)
@@ -109,7 +109,7 @@ func (s *Session) acquire(ctx context.Context, name, value string, wait bool) (*
 	}
 }
 
-func (c *claim) win(ctx context.Context, value string, wait bool) error {
+func (c *claim) win(ctx context.Context, value string, queue bool) error {
 	ctx, cancel := context.WithCancelCause(ctx)
 	defer cancel(nil)
 	defer context.AfterFunc(c.tenure.Context, func() { cancel(context.Cause(c.tenure)) })()
@@ -117,8 +117,8 @@ func (c *claim) win(ctx context.Context, value string, wait bool) error {
 	var ahead string
 	err := c.session.persist(ctx, func(ctx context.Context) (err error) {
 		// To take a free lock costs etcd less than to join a queue.
-		if !wait || !c.session.contended.Load() {
-			if ahead, err = c.enqueue(ctx, value, false); !wait || !errors.Is(err, ErrLocked) {
+		if !queue || !c.session.contended.Load() {
+			if ahead, err = c.enqueue(ctx, value, false); !queue || !errors.Is(err, ErrLocked) {
 				return err
 			}
 		}
@@ -141,112 +141,6 @@ func (c *claim) win(ctx context.Context, value string, wait bool) error {
 		}
 	}
 	return context.Cause(c.tenure)
-}
-
-// enqueue creates the key, or finds it if an earlier try did. It returns the key just ahead, if any.
-func (c *claim) enqueue(ctx context.Context, value string, wait bool) (ahead string, err error) {
-	vacant := clientv3.Compare(clientv3.CreateRevision(c.key), "=", 0)
-	ops := []clientv3.Op{c.lastBefore(0), clientv3.OpPut(c.key, value, clientv3.WithLease(c.lease.id))}
-	if !wait {
-		vacant, ops = clientv3.Compare(clientv3.CreateRevision(c.prefix), "=", 0).WithPrefix(), ops[1:]
-	}
-	resp, err := c.session.cli.Txn(ctx).If(vacant).Then(ops...).Else(clientv3.OpGet(c.key)).Commit()
-	switch {
-	case errors.Is(err, rpctypes.ErrLeaseNotFound):
-		c.lease.end(ErrLost)
-		return "", ErrLost
-	case err != nil:
-		if retry.OutcomeOf(err) != retry.NotApplied {
-			c.retireLease()
-		}
-		return "", err
-	case resp.Succeeded:
-		c.token = Token(resp.Header.GetRevision())
-		return firstKey(resp), nil
-	case firstKey(resp) == "":
-		return "", ErrLocked
-	}
-	c.token = Token(resp.Responses[0].GetResponseRange().GetKvs()[0].GetCreateRevision())
-	return c.ahead(ctx)
-}
-
-// lastBefore reads the newest key in the queue that is older than token, or than all if that is 0.
-func (c *claim) lastBefore(token Token) clientv3.Op {
-	return clientv3.OpGet(c.prefix, append(clientv3.WithLastCreate(), clientv3.WithMaxCreateRev(max(int64(token)-1, 0)), clientv3.WithKeysOnly())...)
-}
-
-func firstKey(resp *clientv3.TxnResponse) string {
-	if kvs := resp.Responses[0].GetResponseRange().GetKvs(); len(kvs) > 0 {
-		return string(kvs[0].GetKey())
-	}
-	return ""
-}
-
-func (c *claim) guard() clientv3.Cmp {
-	return clientv3.Compare(clientv3.CreateRevision(c.key), "=", int64(c.token))
-}
-
-// ahead returns the key just ahead in the queue, in one step with the check that the
-// claim's own is still there. A waiter whose lease has died thus never wins.
-func (c *claim) ahead(ctx context.Context) (string, error) {
-	resp, err := c.session.cli.Txn(ctx).If(c.guard()).Then(c.lastBefore(c.token)).Commit()
-	switch {
-	case err != nil:
-		return "", err
-	case !resp.Succeeded:
-		c.tenure.end(ErrLost)
-		return "", ErrLost
-	}
-	return firstKey(resp), nil
-}
-
-// awaitDeparture watches one key alone, so that a release wakes one waiter. It returns
-// the key that is ahead afterwards, which may be the same.
-func (c *claim) awaitDeparture(ctx context.Context, key string) (ahead string, err error) {
-	look := func(ctx context.Context) (err error) {
-		ahead, err = c.ahead(ctx)
-		return err
-	}
-	err = c.awaitDeletion(ctx, key, func() (bool, error) {
-		err := c.session.persist(ctx, look)
-		return ahead != key, err
-	})
-	if err != nil || ahead != key {
-		return ahead, err
-	}
-	return ahead, c.session.persist(ctx, look)
-}
-
-// awaitDeletion watches from now, and only then asks whether it is too late. A watch from a
-// past revision would wait for etcd's next catch-up round. It gives up after one TTL,
-// since a client other than Outrigger's may be watching on a member that is cut off.
-func (c *claim) awaitDeletion(ctx context.Context, key string, gone func() (bool, error)) error {
-	ctx, cancel := context.WithTimeout(ctx, c.session.ttl)
-	defer cancel()
-	deletions := c.session.cli.Watch(ctx, key, clientv3.WithFilterPut())
-	if gone, err := gone(); gone || err != nil {
-		return err
-	}
-	if resp := <-deletions; len(resp.Events) == 0 {
-		pause(ctx, retryPause) // the watch failed
-	}
-	return nil
-}
-
-// watchOwnKey ends the claim when its key is deleted or its lease revoked.
-func (c *claim) watchOwnKey() {
-	ctx := c.tenure.Context
-	gone := func() (bool, error) {
-		return false, c.session.persist(ctx, func(ctx context.Context) error {
-			_, err := c.ahead(ctx)
-			return err
-		})
-	}
-	for ctx.Err() == nil {
-		if c.awaitDeletion(ctx, c.key, gone) != nil {
-			pause(ctx, c.session.ttl/4)
-		}
-	}
 }
 
 // begin starts the tenure, unless too little of the lease is confirmed to be of use.

@@ -5,6 +5,8 @@ import (
 	"iter"
 
 	clientv3 "go.etcd.io/etcd/client/v3"
+
+	"github.com/outrigger/outrigger/internal/wait"
 )
 
 // Leadership is the hold of an election's winner, with the same token and loss signal.
@@ -47,7 +49,7 @@ func Observe(ctx context.Context, cli *clientv3.Client, name string) iter.Seq2[L
 			if err != nil && cli.Ctx().Err() != nil {
 				err = ErrClosed
 			}
-			if err != nil && transient(err) && pause(ctx, retryPause) {
+			if err != nil && transient(err) && wait.For(ctx, retryPause) == nil {
 				continue
 			}
 			if err != nil {
@@ -76,6 +78,6 @@ func awaitChange(ctx context.Context, cli *clientv3.Client, name string, leader 
 		key, opts = name+"/", append(opts, clientv3.WithPrefix())
 	}
 	if resp := <-cli.Watch(ctx, key, opts...); len(resp.Events) == 0 {
-		pause(ctx, retryPause) // the watch failed
+		_ = wait.For(ctx, retryPause) // the watch failed
 	}
 }

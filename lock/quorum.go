@@ -13,6 +13,8 @@ import (
 	"time"
 
 	clientv3 "go.etcd.io/etcd/client/v3"
+
+	"github.com/outrigger/outrigger/internal/wait"
 )
 
 var (
@@ -78,7 +80,7 @@ func (q *Quorum) Lock(ctx context.Context, name string) (*QuorumHeld, error) {
 		if !errors.Is(err, ErrLocked) && !errors.Is(err, ErrNoMajority) {
 			return held, err
 		}
-		if !pause(ctx, mathrand.N(window)) {
+		if wait.For(ctx, mathrand.N(window)) != nil {
 			return nil, fmt.Errorf("%w: %w", context.Cause(ctx), err)
 		}
 	}

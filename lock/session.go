@@ -12,6 +12,7 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
+	"github.com/outrigger/outrigger/internal/wait"
 	"github.com/outrigger/outrigger/retry"
 )
 
@@ -113,7 +114,7 @@ func (s *Session) persist(ctx context.Context, step func(context.Context) error)
 		if err == nil || !transient(err) && ctx.Err() == nil {
 			return err
 		}
-		if !pause(ctx, retryPause) {
+		if wait.For(ctx, retryPause) != nil {
 			return context.Cause(ctx)
 		}
 	}
@@ -171,10 +172,10 @@ func (s *Session) grant(ctx context.Context) error {
 
 // keep renews a lease for as long as it is wanted, and then revokes it.
 func (s *Session) keep(l *lease) {
-	for wait := s.ttl / 4; pause(l.ctx, wait); {
+	for interval := s.ttl / 4; wait.For(l.ctx, interval) == nil; {
 		ctx, cancel := context.WithTimeout(l.ctx, s.ttl/3)
-		if wait = s.ttl / 4; s.renew(ctx, l) != nil {
-			wait = retryPause
+		if interval = s.ttl / 4; s.renew(ctx, l) != nil {
+			interval = retryPause
 		}
 		cancel()
 	}

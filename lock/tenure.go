@@ -106,13 +106,3 @@ func (t *tenure) Done() <-chan struct{} {
 	t.checkClock()
 	return t.Context.Done()
 }
-
-// pause waits for d, and reports whether ctx is still alive.
-func pause(ctx context.Context, d time.Duration) bool {
-	select {
-	case <-ctx.Done():
-		return false
-	case <-time.After(d):
-		return true
-	}
-}

@@ -7,6 +7,7 @@ import (
 	"io"
 	"net"
 	"net/http"
+	"slices"
 	"strings"
 	"sync"
 	"testing"
@@ -136,6 +137,37 @@ func TestStatusNamesEachCause(t *testing.T) {
 	out, err = execute(t.Context(), "status", endpointsFlag(c))
 	require.EqualError(t, err, "no member proves quorum")
 	assert.Equal(t, 3, strings.Count(out, "connection refused"), out)
+}
+
+func TestStatusWatchFollowsAFaultAndItsEnd(t *testing.T) {
+	t.Parallel()
+	c := startCluster(t, cluster.Config{})
+	ctx, interrupt := context.WithCancel(bounded(t))
+	defer interrupt()
+	reports, out := io.Pipe()
+	root := newRoot()
+	root.SetArgs([]string{"status", endpointsFlag(c), "--watch", "-w", "json"})
+	root.SetOut(out)
+	go func() { out.CloseWithError(root.ExecuteContext(ctx)) }()
+	lines := json.NewDecoder(reports)
+	await := func(states ...string) {
+		for seen := []string{}; !slices.Equal(seen, states); slices.Sort(seen) {
+			var r report
+			require.NoError(t, lines.Decode(&r), "no report showed %v", states)
+			seen = seen[:0]
+			for _, e := range r.Endpoints {
+				seen = append(seen, e.State)
+			}
+		}
+	}
+	await("healthy", "healthy", "healthy")
+	must(c.Follower(ctx)).Isolate()
+	await("healthy", "healthy", "partitioned")
+	require.NoError(t, c.Heal(ctx))
+	await("healthy", "healthy", "healthy")
+	interrupt()
+	_, err := io.Copy(io.Discard, reports)
+	require.NoError(t, err, "the exit status")
 }
 
 func TestStatusNamesTheWrongCA(t *testing.T) {

@@ -16,6 +16,7 @@ import (
 
 	"github.com/outrigger/outrigger/client"
 	"github.com/outrigger/outrigger/health"
+	"github.com/outrigger/outrigger/internal/wait"
 )
 
 func newStatus(upstream *upstreamFlags) *cobra.Command {
@@ -38,20 +39,19 @@ func newStatus(upstream *upstreamFlags) *cobra.Command {
 			return err
 		}
 		defer cli.Close()
-		for ctx := cmd.Context(); ; {
-			s := look(ctx, cli, *timeout)
-			if err := write(cmd.OutOrStdout(), reportOf(s)); err != nil {
-				return err
+		ctx := cmd.Context()
+		s := look(ctx, cli, *timeout)
+		err = write(cmd.OutOrStdout(), reportOf(s))
+		for *watch && err == nil && wait.For(ctx, time.Second) == nil {
+			// A look that is interrupted has no verdict, and must not set the exit status.
+			if next := look(ctx, cli, time.Second); ctx.Err() == nil {
+				s, err = next, write(cmd.OutOrStdout(), reportOf(next))
 			}
-			if *watch && sleep(ctx, time.Second) {
-				*timeout = time.Second
-				continue
-			}
-			if s.Quorum != health.Proven {
-				return errors.New("no member proves quorum")
-			}
-			return nil
 		}
+		if err == nil && s.Quorum != health.Proven {
+			return errors.New("no member proves quorum")
+		}
+		return err
 	}
 	return cmd
 }
@@ -78,7 +78,7 @@ func look(ctx context.Context, cli *clientv3.Client, timeout time.Duration) heal
 	ctx, cancel := context.WithTimeout(ctx, timeout)
 	defer cancel()
 	awaitVerdicts := func() {
-		for undecided(client.Health(cli)) && sleep(ctx, 20*time.Millisecond) {
+		for undecided(client.Health(cli)) && wait.For(ctx, 20*time.Millisecond) == nil {
 		}
 	}
 	if awaitVerdicts(); client.Health(cli).Quorum == health.Proven {
@@ -96,13 +96,4 @@ func undecided(s health.Snapshot) bool {
 	return s.Quorum != health.Lost && slices.ContainsFunc(s.Members, func(m health.Member) bool {
 		return m.State == health.Connecting || m.State == health.Suspect
 	})
-}
-
-func sleep(ctx context.Context, d time.Duration) bool {
-	select {
-	case <-ctx.Done():
-		return false
-	case <-time.After(d):
-		return true
-	}
 }

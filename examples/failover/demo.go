@@ -10,6 +10,7 @@ import (
 
 	"github.com/outrigger/outrigger/internal/cluster"
 	"github.com/outrigger/outrigger/internal/load"
+	"github.com/outrigger/outrigger/internal/wait"
 )
 
 // The healthy time before and after each fault.
@@ -101,7 +102,7 @@ func (d *demo) playRound(ctx context.Context, fault cluster.Fault) error {
 	d.rounds = append(d.rounds, round{fault: fault, start: time.Now()})
 	r := &d.rounds[len(d.rounds)-1]
 	d.mu.Unlock()
-	if err := load.Pause(ctx, leadIn); err != nil {
+	if err := wait.For(ctx, leadIn); err != nil {
 		return err
 	}
 
@@ -110,7 +111,7 @@ func (d *demo) playRound(ctx context.Context, fault cluster.Fault) error {
 	if _, err := fault.Inject(ctx, d.cluster); err != nil {
 		return err
 	}
-	if err := load.Pause(ctx, d.hold-time.Since(r.injected)); err != nil {
+	if err := wait.For(ctx, d.hold-time.Since(r.injected)); err != nil {
 		return err
 	}
 
@@ -121,7 +122,7 @@ func (d *demo) playRound(ctx context.Context, fault cluster.Fault) error {
 	}
 	d.announce("all members healthy")
 	defer d.stamp(&r.end)
-	return load.Pause(ctx, recovery)
+	return wait.For(ctx, recovery)
 }
 
 func (d *demo) verify(ctx context.Context, out io.Writer) error {

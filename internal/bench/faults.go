@@ -14,6 +14,7 @@ import (
 
 	"github.com/outrigger/outrigger/internal/cluster"
 	"github.com/outrigger/outrigger/internal/load"
+	"github.com/outrigger/outrigger/internal/wait"
 )
 
 const (
@@ -40,7 +41,7 @@ func catalogued(fault cluster.Fault, hold time.Duration) ordeal {
 		if _, err := fault.Inject(ctx, c); err != nil {
 			return err
 		}
-		return load.Pause(ctx, time.Until(end))
+		return wait.For(ctx, time.Until(end))
 	}}
 }
 
@@ -49,7 +50,7 @@ type round struct{ start, injected, healed, end time.Time }
 
 func (o ordeal) play(ctx context.Context, c *cluster.Cluster) (r round, err error) {
 	r.start = time.Now()
-	if err := load.Pause(ctx, leadIn); err != nil {
+	if err := wait.For(ctx, leadIn); err != nil {
 		return r, err
 	}
 	r.injected = time.Now()
@@ -60,14 +61,14 @@ func (o ordeal) play(ctx context.Context, c *cluster.Cluster) (r round, err erro
 	if err := c.Heal(ctx); err != nil {
 		return r, err
 	}
-	err = load.Pause(ctx, recovery)
+	err = wait.For(ctx, recovery)
 	r.end = time.Now()
 	return r, err
 }
 
 func restartInTurn(ctx context.Context, c *cluster.Cluster) error {
 	for _, m := range c.Members() {
-		if err := errors.Join(m.Stop(ctx), load.Pause(ctx, time.Second), c.Heal(ctx), load.Pause(ctx, time.Second)); err != nil {
+		if err := errors.Join(m.Stop(ctx), wait.For(ctx, time.Second), c.Heal(ctx), wait.For(ctx, time.Second)); err != nil {
 			return err
 		}
 	}
@@ -93,7 +94,7 @@ func defragmentInTurn(ctx context.Context, c *cluster.Cluster) error {
 		if _, err := c.Admin().Defragment(ctx, m.DirectEndpoint()); err != nil {
 			return fmt.Errorf("defragment %s: %w", m, err)
 		}
-		if err := errors.Join(c.WaitHealthy(ctx), load.Pause(ctx, time.Second)); err != nil {
+		if err := errors.Join(c.WaitHealthy(ctx), wait.For(ctx, time.Second)); err != nil {
 			return err
 		}
 	}

@@ -14,6 +14,7 @@ import (
 	"github.com/outrigger/outrigger/health"
 	"github.com/outrigger/outrigger/internal/cluster"
 	"github.com/outrigger/outrigger/internal/load"
+	"github.com/outrigger/outrigger/internal/wait"
 )
 
 const (
@@ -117,8 +118,8 @@ func measureWatchers(ctx context.Context, p *page, shared bool) error {
 func probeRate(ctx context.Context, c *cluster.Cluster) (float64, error) {
 	var probes [2]float64
 	var times [2]time.Time
-	for i, wait := range []time.Duration{recovery, probeWindow} {
-		if err := load.Pause(ctx, wait); err != nil {
+	for i, pause := range []time.Duration{recovery, probeWindow} {
+		if err := wait.For(ctx, pause); err != nil {
 			return 0, err
 		}
 		times[i] = time.Now()
@@ -175,7 +176,7 @@ func storms(hold time.Duration) []storm {
 				return err
 			}
 		}
-		return load.Pause(ctx, hold)
+		return wait.For(ctx, hold)
 	}}}}
 }
 
@@ -203,7 +204,7 @@ type toll struct {
 }
 
 func (t *toll) gapText() string {
-	return fmt.Sprintf("%.0f (%.0f–%.0f)", median(t.gaps), slices.Min(t.gaps), slices.Max(t.gaps))
+	return fmt.Sprintf("%.0f (%.0f–%.0f)", load.Median(t.gaps), slices.Min(t.gaps), slices.Max(t.gaps))
 }
 
 func (s storm) measure(ctx context.Context, p *page) error {
@@ -230,7 +231,7 @@ func (s storm) measure(ctx context.Context, p *page) error {
 			return err
 		}
 	}
-	noSlower := median(crowded.gaps) <= median(alone.gaps)+float64(electionSlack.Milliseconds())
+	noSlower := load.Median(crowded.gaps) <= load.Median(alone.gaps)+float64(electionSlack.Milliseconds())
 	p.row(s.name, alone.gapText(), p.judge(noSlower, "%s", crowded.gapText()), crowded.calls, crowded.failed,
 		p.judge(crowded.attemptsPerCall < 1.3, "%.2f", crowded.attemptsPerCall), fmt.Sprintf("%.0f", crowded.probes))
 	return nil

@@ -4,10 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"math/rand/v2"
 	"strings"
-	"sync"
-	"sync/atomic"
 	"time"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
@@ -15,6 +12,7 @@ import (
 
 	"github.com/outrigger/outrigger/client"
 	"github.com/outrigger/outrigger/internal/cluster"
+	"github.com/outrigger/outrigger/internal/load"
 )
 
 // cell is one row of the table.
@@ -119,8 +117,7 @@ func measureHealthy(ctx context.Context, opts options, p *page) error {
 	return measureFirstAnswer(ctx, p)
 }
 
-// measure returns clientv3's rate, and each contender's median ratio to it over rounds
-// that are short, so that the machine's noise falls on all alike.
+// measure returns clientv3's rate, and each contender's median ratio to it.
 func (c cell) measure(ctx context.Context, duration time.Duration) (rate float64, ratios []float64, err error) {
 	// A fresh cluster keeps one row's history from slowing the next.
 	members, err := cluster.Start(ctx, cluster.Config{TLS: c.tls, Flags: []string{"--quota-backend-bytes=8000000000"}})
@@ -132,56 +129,30 @@ func (c cell) measure(ctx context.Context, duration time.Duration) (rate float64
 	if c.name == "Get" { // the option touches no other call
 		contenders = append(contenders, c.outrigger(client.WithReadBatching()))
 	}
-	calls := make([][]func() error, len(contenders))
+	ctx, fail := context.WithCancelCause(ctx)
+	defer fail(nil)
+	var runners []func(int)
 	for i, contender := range contenders {
 		cli, err := contender.connect(direct(members))
 		if err != nil {
 			return 0, nil, err
 		}
 		defer cli.Close()
-		for caller := range c.callers {
-			call, err := c.work(ctx, cli, fmt.Sprintf("%s/%d/%d", c.name, i, caller), strings.Repeat("x", c.bytes))
-			if err != nil {
+		calls := make([]func() error, c.callers)
+		for caller := range calls {
+			if calls[caller], err = c.work(ctx, cli, fmt.Sprintf("%s/%d/%d", c.name, i, caller), strings.Repeat("x", c.bytes)); err != nil {
 				return 0, nil, err
 			}
-			calls[i] = append(calls[i], call)
 		}
-	}
-
-	rates := make([][]float64, len(contenders))
-	const minRounds = 7
-	for round, end := 0, time.Now().Add(duration); round < minRounds || time.Now().Before(end); round++ {
-		for _, i := range rand.Perm(len(contenders)) {
-			rate, err := callRate(calls[i], 25*time.Millisecond+time.Duration(c.callers)*200*time.Microsecond)
-			if err != nil {
-				return 0, nil, err
-			}
-			rates[i] = append(rates[i], rate)
-		}
-	}
-	for _, own := range rates {
-		var paired []float64
-		for round := range own {
-			paired = append(paired, own[round]/rates[0][round])
-		}
-		ratios = append(ratios, median(paired))
-	}
-	return median(rates[0]), ratios, nil
-}
-
-func callRate(calls []func() error, d time.Duration) (float64, error) {
-	var count atomic.Int64
-	var running sync.WaitGroup
-	errs, start := make([]error, len(calls)), time.Now()
-	for i, call := range calls {
-		running.Go(func() {
-			for ; errs[i] == nil && time.Since(start) < d; count.Add(1) {
-				errs[i] = call()
+		runners = append(runners, func(caller int) {
+			if err := calls[caller](); err != nil {
+				fail(err)
 			}
 		})
 	}
-	running.Wait()
-	return float64(count.Load()) / time.Since(start).Seconds(), errors.Join(errs...)
+	turn := 25*time.Millisecond + time.Duration(c.callers)*200*time.Microsecond
+	rate, ratios = load.Race{Callers: c.callers, Turn: turn, Rounds: 7, Duration: duration}.Run(runners...)
+	return rate, ratios, context.Cause(ctx)
 }
 
 func measureFirstAnswer(ctx context.Context, p *page) error {
@@ -208,7 +179,7 @@ func measureFirstAnswer(ctx context.Context, p *page) error {
 		}
 	}
 	p.table("", "clientv3", "Tuned", "Outrigger")
-	p.row("From `New` to the first answer, ms", fmt.Sprintf("%.2f", median(times[0])), fmt.Sprintf("%.2f", median(times[1])),
-		p.judge(median(times[0])/median(times[2]) >= 0.97, "%.2f", median(times[2])))
+	p.row("From `New` to the first answer, ms", fmt.Sprintf("%.2f", load.Median(times[0])), fmt.Sprintf("%.2f", load.Median(times[1])),
+		p.judge(load.Median(times[0])/load.Median(times[2]) >= 0.97, "%.2f", load.Median(times[2])))
 	return nil
 }

@@ -5,7 +5,6 @@ import (
 	"fmt"
 	"io"
 	"os"
-	"slices"
 	"strings"
 )
 
@@ -38,8 +37,4 @@ func (p *page) judge(met bool, format string, figure any) string {
 	}
 	p.missed++
 	return "**" + fmt.Sprintf(format, figure) + "**"
-}
-
-func median(samples []float64) float64 {
-	return slices.Sorted(slices.Values(samples))[len(samples)/2]
 }

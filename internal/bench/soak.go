@@ -63,11 +63,11 @@ func measureSoak(ctx context.Context, opts options, p *page) error {
 			part.sample(fault.Name)
 			part.end, played = time.Since(start), played+1
 		}
-		kilobytes, goroutines := median(part.kilobytes), median(part.goroutines)
+		kilobytes, goroutines := load.Median(part.kilobytes), load.Median(part.goroutines)
 		p.row(part.end.Round(time.Second), len(part.kilobytes), part.calls, part.failed, part.leasesLost,
-			p.judge(kilobytes <= memorySlack*median(parts[0].kilobytes), "%.0f", kilobytes),
-			p.judge(goroutines <= goroutineSlack+median(parts[0].goroutines), "%.0f", goroutines),
-			fmt.Sprintf("%.0f", median(part.processKilobytes)), median(part.processGoroutines))
+			p.judge(kilobytes <= memorySlack*load.Median(parts[0].kilobytes), "%.0f", kilobytes),
+			p.judge(goroutines <= goroutineSlack+load.Median(parts[0].goroutines), "%.0f", goroutines),
+			fmt.Sprintf("%.0f", load.Median(part.processKilobytes)), load.Median(part.processGoroutines))
 	}
 	return nil
 }

@@ -14,6 +14,7 @@ import (
 	"google.golang.org/grpc/test/bufconn"
 
 	"github.com/outrigger/outrigger/health"
+	"github.com/outrigger/outrigger/internal/wait"
 )
 
 func newMember(c *Cluster, index int, cfg Config) *Member {
@@ -60,7 +61,7 @@ func (m *Member) interceptUnary(ctx context.Context, req any, info *grpc.UnarySe
 	}
 	hook, delay := m.arrive(call.Method)
 	call.Serve = func() (any, error) {
-		if err := Sleep(ctx, delay); err != nil {
+		if err := wait.For(ctx, delay); err != nil {
 			return nil, err
 		}
 		if err := m.admit(ctx, read.GetSerializable() || call.Method == pb.Maintenance_Status_FullMethodName); err != nil {
@@ -92,16 +93,4 @@ func (m *Member) admit(ctx context.Context, learnerServes bool) error {
 		return rpctypes.ErrGRPCNoLeader
 	}
 	return nil
-}
-
-// Sleep waits for d, or returns the context's error. Hooks hold calls with it.
-func Sleep(ctx context.Context, d time.Duration) error {
-	if d <= 0 {
-		return ctx.Err()
-	}
-	select {
-	case <-time.After(d):
-	case <-ctx.Done():
-	}
-	return ctx.Err()
 }
