@@ -38,14 +38,11 @@ func WithHooks(h Hooks) Option {
 	}
 }
 
-// follow runs the hooks until the pool closes, and returns the observer that feeds them,
-// or nil. Closing does not wait for a hook, which may itself be the one that closes.
-func follow(all []Hooks, pool *balancer.Pool) func(retry.Event) {
+// observerFor returns what feeds the Event hooks, or nil if there is none. All connections
+// of a client must share it, or a hook would run once for each at the same time.
+func observerFor(all []Hooks) func(retry.Event) {
 	var queues []*eventQueue
 	for _, h := range all {
-		if h.StateChanged != nil {
-			go followState(h.StateChanged, pool)
-		}
 		if h.Event != nil {
 			queues = append(queues, &eventQueue{hooks: h})
 		}
@@ -60,6 +57,8 @@ func follow(all []Hooks, pool *balancer.Pool) func(retry.Event) {
 	}
 }
 
+// followState runs a hook until the pool closes. Closing does not wait for the hook,
+// which may itself be the one that closes.
 func followState(hook func(health.Snapshot), pool *balancer.Pool) {
 	for {
 		v := pool.View()

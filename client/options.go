@@ -97,7 +97,8 @@ func WithExactlyOnceWrites(prefix string) Option {
 
 // WithReadBatching sends single-key Gets that are waiting together as one read-only Txn,
 // which multiplies throughput under many callers. A Get never joins a request that has
-// left, so it stays linearizable, and a lone one is never delayed.
+// left, so it stays linearizable, and a lone one is never delayed. Callers that differ in
+// identity must differ in their outgoing metadata, or pass credentials as a call option.
 func WithReadBatching() Option {
 	return func(s *settings) error {
 		s.retry.BatchReads = true

@@ -24,11 +24,7 @@ import (
 func (r *rig) watchByStub(conn *grpc.ClientConn) pb.Watch_WatchClient {
 	r.Helper()
 	// Not the test's context, whose end would hide a stream that outlives its connection.
-	watch, err := pb.NewWatchClient(conn).Watch(context.Background())
-	r.must(err)
-	r.must(watch.Send(&pb.WatchRequest{RequestUnion: &pb.WatchRequest_CreateRequest{CreateRequest: &pb.WatchCreateRequest{Key: []byte("k")}}}))
-	_, err = watch.Recv()
-	r.must(err)
+	watch, _ := r.openWatchOn(context.Background(), conn)
 	return watch
 }
 

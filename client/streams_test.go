@@ -19,7 +19,12 @@ import (
 // channel from outside the bubble, which would stop the clock.
 func (r *rig) openWatch(ctx context.Context) (pb.Watch_WatchClient, *fake.Member) {
 	r.Helper()
-	stream, err := pb.NewWatchClient(r.cli.ActiveConnection()).Watch(ctx)
+	return r.openWatchOn(ctx, r.cli.ActiveConnection())
+}
+
+func (r *rig) openWatchOn(ctx context.Context, conn *grpc.ClientConn) (pb.Watch_WatchClient, *fake.Member) {
+	r.Helper()
+	stream, err := pb.NewWatchClient(conn).Watch(ctx)
 	r.must(err)
 	r.must(stream.Send(&pb.WatchRequest{RequestUnion: &pb.WatchRequest_CreateRequest{CreateRequest: &pb.WatchCreateRequest{Key: []byte("k")}}}))
 	created, err := stream.Recv()

@@ -38,6 +38,7 @@ type session struct {
 }
 
 func newWiring(s settings, username, password string) *wiring {
+	s.retry.Observer = observerFor(s.hooks)
 	w := &wiring{settings: s, username: username, password: password, logins: map[string]*login{}}
 	w.sessions.Binding = balancer.Bind(s.balancer)
 	w.sessions.New = w.newSession
@@ -47,7 +48,11 @@ func newWiring(s settings, username, password string) *wiring {
 func (w *wiring) newSession(cc *grpc.ClientConn, pool *balancer.Pool) *session {
 	s := &session{pool: pool}
 	cfg := w.settings.retry
-	cfg.Observer = follow(w.settings.hooks, pool)
+	for _, h := range w.settings.hooks {
+		if h.StateChanged != nil {
+			go followState(h.StateChanged, pool)
+		}
+	}
 	if w.username != "" && w.password != "" {
 		s.login = w.loginFor(cc, pool)
 		cfg.Credentials = s.login

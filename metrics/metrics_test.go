@@ -3,6 +3,7 @@ package metrics_test
 import (
 	"context"
 	"strings"
+	"sync/atomic"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -105,5 +106,24 @@ func TestStuckHookBlocksNoCall(t *testing.T) {
 		synctest.Wait() // orders the hook's counting before the reads below
 		assert.Positive(t, dropped)
 		assert.Equal(t, 2*calls, kinds[retry.CallEnded]+kinds[retry.AttemptEnded]+dropped)
+	})
+}
+
+func TestEventsOfMaintenanceCallsWaitTheirTurn(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		cluster, release := fake.New(t, fake.Config{}), make(chan struct{})
+		var entered atomic.Int32
+		cli, err := client.New(cluster.ClientConfig(), client.WithHooks(client.Hooks{Event: func(retry.Event) { entered.Add(1); <-release }}))
+		require.NoError(t, err)
+		defer cli.Close()
+		_, err = cli.Get(t.Context(), "key")
+		require.NoError(t, err)
+		_, err = cli.Status(t.Context(), cluster.Members[0].Endpoint) // on a connection of its own
+		require.NoError(t, err)
+		time.Sleep(time.Second)
+		assert.EqualValues(t, 1, entered.Load(), "hooks running at once")
+		close(release)
+		synctest.Wait()
+		assert.EqualValues(t, 4, entered.Load(), "two calls and their attempts")
 	})
 }

@@ -82,10 +82,15 @@ func (r *receipts) write(c *call, s *slot, op *pb.RequestOp, reply any) (settled
 	s.writes++
 	mark := strconv.AppendUint(nil, s.writes, 10)
 	sent, before := *s, max(s.revision, c.pool.Revision())
-	if txn := op.GetRequestTxn(); txn != nil && !checksNestedTxns(c.pool.View()) {
-		if settled, err := c.writeUnnested(s, txn, mark, reply); settled || err != nil {
-			return settled, err
-		}
+	switch {
+	case checksTxnsFully(c.pool.View()):
+	case op.GetRequestPut() != nil:
+		err = c.checkPut(s, op.GetRequestPut())
+	case op.GetRequestTxn() != nil:
+		settled, err = c.writeUnnested(s, op.GetRequestTxn(), mark, reply)
+	}
+	if settled || err != nil {
+		return settled, err
 	}
 	c.req = &pb.TxnRequest{
 		Compare: []*pb.Compare{modRevisionIs(s.key, s.revision)},

@@ -2,6 +2,7 @@ package tests
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"sync"
 	"sync/atomic"
@@ -84,6 +85,7 @@ func TestExpiryAndAuthChangesAreInvisible(t *testing.T) {
 			for _, m := range c.Members() {
 				require.NoError(t, m.Restart(t.Context()))
 				require.NoError(t, c.WaitHealthy(t.Context()))
+				expectRenewals(t, renewals, 1) // two elections in a row could outlast the TTL
 			}
 			carriesOn()
 		})
@@ -209,4 +211,22 @@ func (l *laggingCreate) HandleRPC(_ context.Context, s stats.RPCStats) {
 			resp.Header.Revision = 1
 		}
 	}
+}
+
+func TestProbesNeedNoPrivilege(t *testing.T) {
+	t.Parallel()
+	c := startCluster(t, cluster.Config{TLS: true})
+	require.NoError(t, errors.Join(c.EnableAuth(t.Context()), c.AddUser(t.Context(), "nobody", "secret", "")))
+	cfg := configFor(c)
+	cfg.Username, cfg.Password = "nobody", "secret"
+	cli := connect(t, cfg)
+	victim := must(c.Follower(t.Context()))
+	victim.Isolate()
+	eventually(t, "the member is out", func() bool {
+		_, err := cli.Get(bounded(t), "key")
+		require.EqualError(t, err, "etcdserver: permission denied")
+		return verdict(cli, victim).State == health.Partitioned
+	})
+	require.NoError(t, victim.Heal())
+	awaitState(t, cli, victim, health.Healthy)
 }

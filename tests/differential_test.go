@@ -256,7 +256,7 @@ func (tr *transcript) endings() {
 func TestEveryMethodAnswersAsClientv3Does(t *testing.T) {
 	t.Parallel()
 	play := func(connect func(clientv3.Config) (*clientv3.Client, error)) *transcript {
-		c := startCluster(t, cluster.Config{Size: 1, Flags: []string{"--bcrypt-cost=4"}})
+		c := startCluster(t, cluster.Config{Size: 1})
 		tr := &transcript{ctx: bounded(t), called: map[string]bool{}}
 		tr.cli = must(connect(clientv3.Config{Endpoints: c.Endpoints(), Logger: zap.NewNop()}))
 		tr.keys()

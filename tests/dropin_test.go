@@ -5,7 +5,6 @@ import (
 	"net"
 	"os"
 	"path/filepath"
-	"strings"
 	"sync"
 	"testing"
 
@@ -70,7 +69,7 @@ func TestEveryEndpointFormConnects(t *testing.T) {
 	t.Parallel()
 	plain := startCluster(t, cluster.Config{Size: 1})
 	secure := startCluster(t, cluster.Config{Size: 1, TLS: true})
-	address := func(c *cluster.Cluster) string { return c.Endpoints()[0][strings.Index(c.Endpoints()[0], "//")+2:] }
+	address := func(c *cluster.Cluster) string { return hostPorts(c.Members()...)[0] }
 	dir := must(os.MkdirTemp("", "sock")) // t.TempDir can exceed the length of a socket path
 	t.Cleanup(func() { _ = os.RemoveAll(dir) })
 	socket, secureSocket := filepath.Join(dir, "etcd.sock"), filepath.Join(dir, secure.Members()[0].ServerName())

@@ -161,3 +161,18 @@ func report(b *testing.B, figures map[string]float64) {
 		b.Log(figures)
 	}
 }
+
+// BenchmarkOutage fails if the client takes 2 s longer than the cluster to come back.
+func BenchmarkOutage(b *testing.B) {
+	c := startCluster(b, cluster.Config{})
+	cli := connect(b, configFor(c))
+	for _, m := range c.Members() {
+		require.NoError(b, m.Kill())
+	}
+	time.Sleep(time.Duration(*faultSeconds) * 2 * time.Second)
+	require.NoError(b, c.Heal(b.Context()))
+	healed := time.Now()
+	must(cli.Put(bounded(b), "key", "back"))
+	assert.Less(b, time.Since(healed), 2*time.Second)
+	report(b, map[string]float64{"comeback-ms": ms(time.Since(healed))})
+}

@@ -48,7 +48,6 @@ func TestOneEndpointIsRedialedUntilAHealthyMemberAnswers(t *testing.T) {
 				expectEvents(t, watch, write(t, cli, "k", 3)...)
 				if fault != "wiped" {
 					require.NoError(t, c.Heal(t.Context()))
-					require.NoError(t, c.WaitHealthy(t.Context()))
 				}
 			}
 		})

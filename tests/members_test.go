@@ -2,9 +2,6 @@ package tests
 
 import (
 	"context"
-	"crypto/tls"
-	"crypto/x509"
-	"errors"
 	"fmt"
 	"strings"
 	"sync"
@@ -199,49 +196,4 @@ func TestClusterWithoutQuorumEjectsNobody(t *testing.T) {
 
 	require.NoError(t, c.Heal(t.Context()))
 	assert.Equal(t, "before", string(must(cli.Get(bounded(t), "key")).Kvs[0].Value))
-}
-
-func TestWrongAuthorityIsNamed(t *testing.T) {
-	t.Parallel()
-	c := startCluster(t, cluster.Config{Size: 1, TLS: true})
-	cli := open(t, clientv3.Config{Endpoints: c.Endpoints(), TLS: &tls.Config{RootCAs: x509.NewCertPool()}})
-	awaitState(t, cli, c.Members()[0], health.Unreachable)
-	ctx, cancel := context.WithTimeout(t.Context(), 100*time.Millisecond)
-	defer cancel()
-	err := client.WaitReady(ctx, cli)
-	assert.ErrorContains(t, err, "unknown authority")
-	assert.ErrorContains(t, err, strings.TrimPrefix(c.Endpoints()[0], "https://"))
-}
-
-func TestProbesNeedNoPrivilege(t *testing.T) {
-	t.Parallel()
-	c := startCluster(t, cluster.Config{TLS: true})
-	require.NoError(t, errors.Join(c.EnableAuth(t.Context()), c.AddUser(t.Context(), "nobody", "secret", "")))
-	cfg := configFor(c)
-	cfg.Username, cfg.Password = "nobody", "secret"
-	cli := connect(t, cfg)
-	victim := must(c.Follower(t.Context()))
-	victim.Isolate()
-	eventually(t, "the member is out", func() bool {
-		_, err := cli.Get(bounded(t), "key")
-		require.EqualError(t, err, "etcdserver: permission denied")
-		return verdict(cli, victim).State == health.Partitioned
-	})
-	require.NoError(t, victim.Heal())
-	awaitState(t, cli, victim, health.Healthy)
-}
-
-// BenchmarkOutage fails if the client takes 2 s longer than the cluster to come back.
-func BenchmarkOutage(b *testing.B) {
-	c := startCluster(b, cluster.Config{})
-	cli := connect(b, configFor(c))
-	for _, m := range c.Members() {
-		require.NoError(b, m.Kill())
-	}
-	time.Sleep(time.Duration(*faultSeconds) * 2 * time.Second)
-	require.NoError(b, c.Heal(b.Context()))
-	healed := time.Now()
-	must(cli.Put(bounded(b), "key", "back"))
-	assert.Less(b, time.Since(healed), 2*time.Second)
-	report(b, map[string]float64{"comeback-ms": ms(time.Since(healed))})
 }

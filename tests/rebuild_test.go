@@ -164,7 +164,7 @@ func compareWithStock(t *testing.T, once, other *clientv3.Client, nested bool) {
 	for step := range steps {
 		want, refusal := plain.do(bounded(t), stock)
 		earnRetry(t, once)
-		l := &loss{}
+		l := &loss{method: pb.KV_Txn_FullMethodName}
 		if refusal != nil {
 			l.struck.Store(true)
 		}

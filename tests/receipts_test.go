@@ -154,7 +154,10 @@ func TestWritesOverTheReceiptsAreRefused(t *testing.T) {
 
 func TestReceiptsNeedPermission(t *testing.T) {
 	t.Parallel()
-	_, user := startWithAuth(t, cluster.Config{Size: 1})
+	c, user := startWithAuth(t, cluster.Config{Size: 1})
+	must(c.Admin().RoleGrantPermission(bounded(t), appUser, "writable", "", clientv3.PermissionType(clientv3.PermWrite)))
+	othersLease, ownLease := must(c.Admin().Grant(bounded(t), 600)).ID, must(c.Admin().Grant(bounded(t), 600)).ID
+	must(c.Admin().Put(bounded(t), "k", "v", clientv3.WithLease(othersLease)))
 	_, err := connect(t, user, client.WithExactlyOnceWrites("receipts")).Put(bounded(t), "app/k", "v")
 	require.ErrorContains(t, err, `permission to read and write the keys under "receipts/v1/"`)
 	require.True(t, notApplied(err))
@@ -165,6 +168,8 @@ func TestReceiptsNeedPermission(t *testing.T) {
 	forbiddenPut, own := clientv3.OpPut("k", "v"), []clientv3.Op{clientv3.OpPut("app/k", "v")}
 	for name, op := range map[string]clientv3.Op{
 		"put":                  forbiddenPut,
+		"previous value":       clientv3.OpPut("writable", "v", clientv3.WithPrevKV()),
+		"lease":                clientv3.OpPut("app/k", "v", clientv3.WithLease(othersLease)),
 		"comparison":           clientv3.OpTxn([]clientv3.Cmp{clientv3.Compare(clientv3.Version("k"), "=", 0)}, own, nil),
 		"success branch":       clientv3.OpTxn(nil, []clientv3.Op{forbiddenPut}, nil),
 		"failure branch read":  clientv3.OpTxn(nil, own, []clientv3.Op{clientv3.OpGet("k")}),
@@ -173,6 +178,8 @@ func TestReceiptsNeedPermission(t *testing.T) {
 		_, err = allowed.Do(bounded(t), op)
 		require.ErrorIs(t, err, rpctypes.ErrPermissionDenied, name)
 	}
+	must(allowed.Put(bounded(t), "app/leased", "v", clientv3.WithLease(ownLease), clientv3.WithPrevKV()))
+	require.Len(t, must(c.Admin().TimeToLive(bounded(t), ownLease, clientv3.WithAttachedKeys())).Keys, 1)
 	for i, succeeds := range []bool{true, false} {
 		resp := must(allowed.Txn(bounded(t)).If(clientv3.Compare(clientv3.Version("app/k"), "=", 1)).Then(own...).Else(own...).Commit())
 		require.Equal(t, succeeds, resp.Succeeded)

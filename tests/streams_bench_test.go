@@ -174,9 +174,7 @@ func BenchmarkEventThroughput(b *testing.B) {
 				who := (turn + 1) / 2 % 2
 				rates[who] = append(rates[who], shape.rate(b, clients[who], c.Admin(), strconv.Itoa(turn)+"/"))
 			}
-			slices.Sort(rates[0])
-			slices.Sort(rates[1])
-			theirs, ours := rates[0][rounds/2], rates[1][rounds/2]
+			theirs, ours := load.Median(rates[0]), load.Median(rates[1])
 			assert.GreaterOrEqual(b, ours/theirs, 0.95, "share of clientv3's throughput")
 			report(b, map[string]float64{"clientv3-events/s": theirs, "outrigger-events/s": ours, "ratio": ours / theirs})
 		})

@@ -1,9 +1,11 @@
 package tests
 
 import (
+	"context"
 	"crypto/tls"
 	"crypto/x509"
 	"fmt"
+	"strings"
 	"testing"
 	"time"
 
@@ -76,4 +78,16 @@ func TestCallsFailAtOnceWhenNoEndpointPassesVerification(t *testing.T) {
 		require.ErrorContains(t, expectEnd(t, cli.Watch(bounded(t), "k")), cause)
 		require.NoError(t, cli.Close())
 	}
+}
+
+func TestWrongAuthorityIsNamed(t *testing.T) {
+	t.Parallel()
+	c := startCluster(t, cluster.Config{Size: 1, TLS: true})
+	cli := open(t, clientv3.Config{Endpoints: c.Endpoints(), TLS: &tls.Config{RootCAs: x509.NewCertPool()}})
+	awaitState(t, cli, c.Members()[0], health.Unreachable)
+	ctx, cancel := context.WithTimeout(t.Context(), 100*time.Millisecond)
+	defer cancel()
+	err := client.WaitReady(ctx, cli)
+	assert.ErrorContains(t, err, "unknown authority")
+	assert.ErrorContains(t, err, strings.TrimPrefix(c.Endpoints()[0], "https://"))
 }

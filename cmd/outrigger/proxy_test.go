@@ -3,6 +3,7 @@ package main
 import (
 	"errors"
 	"fmt"
+	"net"
 	"net/http"
 	"os"
 	"path/filepath"
@@ -112,11 +113,13 @@ func TestDrainFinishesCallsAndEndsWatches(t *testing.T) {
 	t.Parallel()
 	c, ctx := startCluster(t, cluster.Config{Size: 1}), bounded(t)
 	s := startProxy(t, c, "--drain-timeout=1h")
+	silent := must(net.Dial("tcp", strings.TrimPrefix(s.url, "http://")))
+	defer silent.Close()
 	cli := s.connect(t, "", "")
 	<-cli.Watch(ctx, "key", clientv3.WithCreatedNotify())
 
 	c.Members()[0].DropReplies()
-	written, stopped := make(chan error), make(chan error)
+	written, stopped := make(chan error), make(chan error, 1)
 	go func() {
 		_, err := cli.Put(ctx, "key", "v")
 		written <- err
@@ -126,5 +129,6 @@ func TestDrainFinishesCallsAndEndsWatches(t *testing.T) {
 	eventually(t, "the drain has begun", func() bool { _, page := s.get("/readyz"); return strings.Contains(page, "shutting down") })
 	require.NoError(t, c.Members()[0].Heal())
 	assert.NoError(t, <-written)
+	eventually(t, "the proxy has stopped", func() bool { return len(stopped) > 0 })
 	assert.NoError(t, <-stopped)
 }

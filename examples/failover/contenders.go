@@ -40,7 +40,7 @@ func contenders() []contender {
 			name:        "Outrigger",
 			description: "this library, with its defaults",
 			connect:     func(cfg clientv3.Config) (*clientv3.Client, error) { return client.New(cfg) },
-			notApplied:  func(err error) bool { return retry.OutcomeOf(err) == retry.NotApplied },
+			notApplied:  notApplied,
 		},
 		{
 			name:        "exactly-once",
@@ -48,10 +48,12 @@ func contenders() []contender {
 			connect: func(cfg clientv3.Config) (*clientv3.Client, error) {
 				return client.New(cfg, client.WithExactlyOnceWrites("receipts"))
 			},
-			notApplied: func(err error) bool { return retry.OutcomeOf(err) == retry.NotApplied },
+			notApplied: notApplied,
 		},
 	}
 }
+
+func notApplied(err error) bool { return retry.OutcomeOf(err) == retry.NotApplied }
 
 // A runner is a contender at work.
 type runner struct {

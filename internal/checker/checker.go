@@ -69,6 +69,8 @@ type run struct {
 	values  atomic.Int64
 	// revision is the highest that any worker has seen.
 	revision atomic.Int64
+	// woke is when paused members last went on.
+	woke atomic.Pointer[time.Time]
 }
 
 // A workload is operated by several workers at once, and then checked.

@@ -12,6 +12,7 @@ import (
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 
 	"github.com/outrigger/outrigger/internal/cluster"
+	"github.com/outrigger/outrigger/internal/wait"
 )
 
 // LostReplies is the kind of fault in which requests arrive and their replies do not.
@@ -28,7 +29,7 @@ type nemesis struct {
 func kinds() map[string]func(nemesis) error {
 	return map[string]func(nemesis) error{
 		"kill":      func(n nemesis) error { return n.minority((*cluster.Member).Kill) },
-		"pause":     func(n nemesis) error { return n.minority((*cluster.Member).Freeze) },
+		"pause":     nemesis.pause,
 		"isolate":   func(n nemesis) error { return n.minority(func(m *cluster.Member) error { m.Isolate(); return nil }) },
 		"blackhole": func(n nemesis) error { return n.minority(func(m *cluster.Member) error { m.Blackhole(); return nil }) },
 		"split": func(n nemesis) error {
@@ -80,12 +81,13 @@ func (r *run) injectFaults(ctx context.Context) (injected []string, err error) {
 }
 
 func (n nemesis) hold(shortest, longest time.Duration) error {
-	select {
-	case <-time.After(shortest + time.Duration(n.random.Int64N(int64(longest-shortest)))):
-		return nil
-	case <-n.ctx.Done():
-		return n.ctx.Err()
-	}
+	return wait.For(n.ctx, shortest+time.Duration(n.random.Int64N(int64(longest-shortest))))
+}
+
+// pause notes when its members are about to wake.
+func (n nemesis) pause() error {
+	defer func() { n.woke.Store(new(time.Now())) }()
+	return n.minority((*cluster.Member).Freeze)
 }
 
 func (n nemesis) minority(afflict func(*cluster.Member) error) error {

@@ -94,12 +94,6 @@ func (c *Cluster) clientURL(p port) string {
 
 func (m *Member) peerURL() string { return fmt.Sprintf("http://%s:%d", peerHost, m.peerPort.number) }
 
-// Log returns what the member has logged in all its runs.
-func (m *Member) Log() string {
-	p, _ := m.current()
-	return p.log()
-}
-
 // Running tells whether the member has a process, frozen or not.
 func (m *Member) Running() bool {
 	p, down := m.current()

@@ -51,7 +51,8 @@ func New(upstream *clientv3.Client, cfg Config) (*Proxy, error) {
 		grpc.Creds(cfg.Credentials),
 		grpc.MaxRecvMsgSize(cfg.MaxRequestBytes),
 		grpc.KeepaliveEnforcementPolicy(keepalive.EnforcementPolicy{MinTime: 5 * time.Second, PermitWithoutStream: true}),
-		grpc.NumStreamWorkers(64), // their stacks have grown already
+		grpc.ConnectionTimeout(5*time.Second), // even Stop waits for a caller that never shakes hands
+		grpc.NumStreamWorkers(64),             // their stacks have grown already
 	)
 	for _, file := range []protoreflect.FileDescriptor{
 		(&pb.RangeRequest{}).ProtoReflect().Descriptor().ParentFile(),

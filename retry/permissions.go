@@ -4,25 +4,39 @@ import (
 	"slices"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 
 	"github.com/outrigger/outrigger/balancer"
 	"github.com/outrigger/outrigger/health"
 	"github.com/outrigger/outrigger/internal/release"
 )
 
-// checksNestedTxns reports whether the members are known to check permissions inside a
-// nested Txn. Older ones would run a forbidden Txn if it came inside a receipt's.
-func checksNestedTxns(v *balancer.View) bool {
-	var known bool
-	for _, m := range v.Members {
-		if m.Version == "" && m.State != health.Healthy {
-			continue // it may never have answered
-		}
-		if known = release.Has(m.Version, "3.5.30", "3.6.9"); !known {
-			break
+// checksTxnsFully reports whether every member is known to check a write's permissions
+// inside a Txn as it does outside. Older ones skip nested Txns, and a Put's lease and
+// previous value, so a receipt's Txn would carry a forbidden write past them.
+func checksTxnsFully(v *balancer.View) bool {
+	return len(v.Members) > 0 && !slices.ContainsFunc(v.Members, func(m health.Member) bool {
+		return m.State != health.Foreign && !release.Has(m.Version, "3.5.30", "3.6.17")
+	})
+}
+
+// checkPut has etcd check what it would for put on its own, in requests that change nothing.
+func (c *call) checkPut(s *slot, put *pb.PutRequest) error {
+	if put.GetPrevKv() {
+		if _, err := c.readAt(&pb.RangeRequest{Key: put.GetKey(), CountOnly: true}); err != nil {
+			return err
 		}
 	}
-	return known
+	if put.GetLease() == 0 {
+		return nil
+	}
+	// etcd looks for the key, which is no receipt's, after it has checked the lease.
+	dryRun := c.aside(pb.KV_Put_FullMethodName, &pb.PutRequest{Key: append(slices.Clip(s.key), '-'), Lease: put.GetLease(), IgnoreValue: true})
+	dryRun.plan.resend = freely
+	if err := dryRun.run(&pb.PutResponse{}); !is(err, rpctypes.ErrGRPCKeyNotFound) {
+		return err
+	}
+	return nil
 }
 
 // writeUnnested shows etcd every part of txn at the top level, and runs it if its
