@@ -30,6 +30,8 @@ const (
 	// jittery cluster is not probed for every hiccup.
 	maxSlack      = 200 * time.Millisecond
 	slackHalfLife = 15 * time.Second
+	// maxProbePatience bounds the time that a probe gets because the last ones were all slow.
+	maxProbePatience = 2 * time.Second
 	// excuseLasts is how long a member's errors are not held against it once disproved.
 	excuseLasts = 5 * time.Second
 )

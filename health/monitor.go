@@ -174,7 +174,7 @@ func (m *Monitor) carryOut(now time.Time, o order) {
 	if member := o.member; m.group != nil && o.action == probeRead && m.machine.routine(member) {
 		alone, key := send, groupKey{member.Endpoint, member.ClusterID, member.ID}
 		member.read.shared = true
-		own, patience := !now.Before(e.ownProbeDue), member.probePatience()
+		own, patience := !now.Before(e.ownProbeDue), m.machine.probePatience(member)
 		send = func() report { return m.group.read(link.ctx, key, own, patience, alone) }
 	}
 	m.work.Go(func() {

@@ -46,7 +46,9 @@ type probeTrack struct {
 	inFlight, shared bool
 	sent, done       time.Time
 	last             answer
-	failures         int
+	// took is how long the latest successful probe took.
+	took     time.Duration
+	failures int
 	// pause is the jittered wait before the next probe, once drawn.
 	pause time.Duration
 	// leader and term are a status answer that waits for its member to prove quorum.
@@ -60,7 +62,7 @@ func (p *probeTrack) start(now time.Time) {
 func (p *probeTrack) finish(now time.Time, a answer) {
 	p.inFlight, p.done, p.last = false, now, a
 	if p.failures++; a == success {
-		p.failures = 0
+		p.failures, p.took = 0, now.Sub(p.sent)
 	}
 }
 

@@ -74,7 +74,7 @@ func (c *machine) convict(now time.Time, m *member) {
 		return
 	}
 	if m.State == Healthy && m.read.inFlight && !m.proven.After(m.read.sent) &&
-		c.reached(now, m.read.sent.Add(m.probePatience())) {
+		c.reached(now, m.read.sent.Add(c.probePatience(m))) {
 		c.suspect(now, m, m.read.sent, "a probe is overdue")
 	}
 	if !m.onTrial() {
@@ -91,11 +91,22 @@ func (c *machine) convict(now time.Time, m *member) {
 	}
 }
 
-func (m *member) probePatience() time.Duration {
-	if m.read.shared {
+// probePatience is how long a healthy member's probe may take before it is overdue.
+func (c *machine) probePatience(m *member) time.Duration {
+	switch {
+	case m.read.shared:
 		return max(m.patience, sharedPatience)
+	case m.streams > 0 || m.proven.Before(m.wanted) || m.read.sent.Sub(m.read.done) > maxProbePatience:
+		return m.patience // something waits on this probe, or the last is long past
 	}
-	return m.patience
+	// When all members are slow, each overdue probe would set off another round of them.
+	quickest := m.read.took
+	for _, other := range c.members {
+		if other.read.took > 0 {
+			quickest = min(quickest, other.read.took)
+		}
+	}
+	return max(m.patience, min(2*quickest, maxProbePatience))
 }
 
 // onTrial reports whether the member owes proof and is not out yet.
