@@ -156,3 +156,13 @@ func TestBatchesAreHedged(t *testing.T) {
 		r.expect(len(failed) == 0 && time.Since(start) < 150*time.Millisecond, "took %v, failed: %v", time.Since(start), failed)
 	})
 }
+
+func TestBatchedGetsGiveUpWhenOthersDo(t *testing.T) {
+	simulate(t, func(r *rig) {
+		r.batching()
+		r.cluster.SetFaults(fake.Down)
+		start := time.Now()
+		failed := r.getAll(func(string) context.Context { return r.Context() })
+		r.expect(len(failed) == crowd && time.Since(start).Round(time.Second) == 30*time.Second, "%d failed after %v", len(failed), time.Since(start))
+	})
+}

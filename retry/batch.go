@@ -2,6 +2,7 @@ package retry
 
 import (
 	"bytes"
+	"context"
 	"maps"
 	"slices"
 	"sync"
@@ -52,10 +53,13 @@ type batcher struct {
 type batch struct {
 	metadata     metadata.MD
 	withoutLogin bool
+	opened       time.Time
 	gets         []*pb.RequestOp
 	// leave is closed when the batch takes no more Gets, and done when reply is final.
 	leave, done chan struct{}
 	reply       *pb.TxnResponse
+	// waiting counts the callers that have yet to take their answer or give up.
+	waiting atomic.Int32
 }
 
 func (b *batcher) laneFree() bool { return b.inFlight == 0 || b.inFlight < batchLanes && !b.crowded }
@@ -80,12 +84,13 @@ func (b *batcher) run(c *call, req *pb.RangeRequest, resp *pb.RangeResponse) err
 		return b.alone(c, resp)
 	}
 	if joined == nil {
-		joined = &batch{metadata: md, withoutLogin: withoutLogin, leave: make(chan struct{}), done: make(chan struct{})}
+		joined = &batch{metadata: md, withoutLogin: withoutLogin, opened: time.Now(), leave: make(chan struct{}), done: make(chan struct{})}
 		b.open = joined
 	}
 	place := len(joined.gets)
 	// A caller that gives up may reuse its request while the batch is still to be sent.
 	joined.gets = append(joined.gets, rangeOp(&pb.RangeRequest{Key: bytes.Clone(req.GetKey()), KeysOnly: req.GetKeysOnly(), CountOnly: req.GetCountOnly()}))
+	joined.waiting.Add(1)
 	if len(joined.gets) >= limit {
 		b.dispatch()
 	}
@@ -94,18 +99,31 @@ func (b *batcher) run(c *call, req *pb.RangeRequest, resp *pb.RangeResponse) err
 	if place == 0 {
 		b.send(c, joined)
 	}
-	select {
-	case <-joined.done:
-	case <-c.ctx.Done():
-		return status.FromContextError(c.ctx.Err()).Err()
+	if err := b.await(c.ctx, joined); err != nil {
+		return err
 	}
 	if joined.reply == nil {
+		c.waitingSince = joined.opened
 		return b.alone(c, resp)
 	}
 	h, answer := joined.reply.GetHeader(), joined.reply.GetResponses()[place].GetResponseRange()
 	resp.Header = &pb.ResponseHeader{ClusterId: h.GetClusterId(), MemberId: h.GetMemberId(), Revision: h.GetRevision(), RaftTerm: h.GetRaftTerm()}
 	resp.Kvs, resp.More, resp.Count = answer.GetKvs(), answer.GetMore(), answer.GetCount()
 	return nil
+}
+
+// await frees the batch's lane only for its last caller. The others have had the time to
+// come back with their next Gets by then, which makes the next batch fuller.
+func (b *batcher) await(ctx context.Context, joined *batch) (err error) {
+	select {
+	case <-joined.done:
+	case <-ctx.Done():
+		err = status.FromContextError(ctx.Err()).Err()
+	}
+	if joined.waiting.Add(-1) == 0 {
+		b.landed()
+	}
+	return err
 }
 
 // batchable is true of a linearizable Get of one key's present value, whose caller asks
@@ -167,7 +185,6 @@ func (b *batcher) send(c *call, own *batch) {
 		b.dispatch()
 	}
 	b.mu.Unlock()
-	defer b.landed()
 	defer close(own.done)
 
 	reply := &pb.TxnResponse{}

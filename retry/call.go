@@ -29,6 +29,8 @@ type call struct {
 	first attempt
 	// began is set only if there is an observer.
 	began time.Time
+	// waitingSince is set if the call has waited for a member before it runs.
+	waitingSince time.Time
 	// avoid lists members to try last, and answered is the one that gave the latest reply or error.
 	avoid    []*balancer.Conn
 	answered *balancer.Conn
@@ -42,7 +44,7 @@ type call struct {
 
 func (c *call) run(reply any) error {
 	route := balancer.Route{Need: c.plan.need, Avoid: c.avoid}
-	waitingSince := time.Time{}
+	waitingSince := c.waitingSince
 	for tries := uint(1); ; tries++ {
 		conn := c.pool.Choose(route)
 		if conn == nil {
