@@ -17,6 +17,14 @@ type contender struct {
 
 func stock() contender { return contender{"clientv3", clientv3.New} }
 
+// stockOn knows one member alone. On the leader, it shows the most that routing writes can gain.
+func stockOn(m *cluster.Member) contender {
+	return contender{connect: func(cfg clientv3.Config) (*clientv3.Client, error) {
+		cfg.Endpoints = []string{m.DirectEndpoint()}
+		return clientv3.New(cfg)
+	}}
+}
+
 func tuned() contender {
 	return contender{"tuned clientv3", func(cfg clientv3.Config) (*clientv3.Client, error) { return clientv3.New(load.Tuned(cfg)) }}
 }

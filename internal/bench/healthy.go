@@ -99,7 +99,7 @@ func (c cell) outrigger(opts ...client.Option) contender {
 }
 
 func measureHealthy(ctx context.Context, opts options, p *page) error {
-	p.table("Work, callers × value", "clientv3, calls/s", "Tuned", "Outrigger", "With batching")
+	p.table("Work, callers × value", "clientv3, calls/s", "Tuned", "Outrigger", "With batching", "clientv3 on the leader alone")
 	for _, c := range cells() {
 		if !opts.cells.MatchString(c.String()) {
 			continue
@@ -108,9 +108,12 @@ func measureHealthy(ctx context.Context, opts options, p *page) error {
 		if err != nil {
 			return fmt.Errorf("%v: %w", c, err)
 		}
-		row := []any{c, fmt.Sprintf("%.0f", rate), fmt.Sprintf("%.2f", ratios[1]), p.judge(ratios[2] >= c.target(false), "%.2f", ratios[2]), ""}
-		if len(ratios) > 3 {
+		row := []any{c, fmt.Sprintf("%.0f", rate), fmt.Sprintf("%.2f", ratios[1]), p.judge(ratios[2] >= c.target(false), "%.2f", ratios[2]), "", ""}
+		switch c.name {
+		case "Get":
 			row[4] = p.judge(ratios[3] >= c.target(true), "%.2f", ratios[3])
+		case "Put", "Txn":
+			row[5] = fmt.Sprintf("%.2f", ratios[3])
 		}
 		p.row(row...)
 	}
@@ -126,8 +129,15 @@ func (c cell) measure(ctx context.Context, duration time.Duration) (rate float64
 	}
 	defer members.Close()
 	contenders := []contender{stock(), tuned(), c.outrigger()}
-	if c.name == "Get" { // the option touches no other call
+	switch c.name {
+	case "Get": // the option touches no other call
 		contenders = append(contenders, c.outrigger(client.WithReadBatching()))
+	case "Put", "Txn":
+		leader, err := members.Leader(ctx)
+		if err != nil {
+			return 0, nil, err
+		}
+		contenders = append(contenders, stockOn(leader))
 	}
 	ctx, fail := context.WithCancelCause(ctx)
 	defer fail(nil)
