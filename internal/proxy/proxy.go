@@ -52,6 +52,8 @@ func New(upstream *clientv3.Client, cfg Config) (*Proxy, error) {
 		grpc.MaxRecvMsgSize(cfg.MaxRequestBytes),
 		grpc.KeepaliveEnforcementPolicy(keepalive.EnforcementPolicy{MinTime: 5 * time.Second, PermitWithoutStream: true}),
 		grpc.ConnectionTimeout(5*time.Second), // even Stop waits for a caller that never shakes hands
+		// Callers are near, so the pings by which gRPC sizes its windows would be all cost.
+		grpc.StaticStreamWindowSize(256<<10), grpc.StaticConnWindowSize(4<<20),
 		grpc.NumStreamWorkers(64),             // their stacks have grown already
 	)
 	for _, file := range []protoreflect.FileDescriptor{
