@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"log"
 	"strings"
 	"time"
 
@@ -105,6 +106,11 @@ func measureHealthy(ctx context.Context, opts options, p *page) error {
 			continue
 		}
 		rate, ratios, err := c.measure(ctx, opts.cell)
+		if err != nil && ctx.Err() == nil {
+			// Large writes can starve the members into an election, and the cluster is then not healthy.
+			log.Printf("%v: %v; measuring it again", c, err)
+			rate, ratios, err = c.measure(ctx, opts.cell)
+		}
 		if err != nil {
 			return fmt.Errorf("%v: %w", c, err)
 		}
