@@ -54,7 +54,7 @@ func New(upstream *clientv3.Client, cfg Config) (*Proxy, error) {
 		grpc.ConnectionTimeout(5*time.Second), // even Stop waits for a caller that never shakes hands
 		// Callers are near, so the pings by which gRPC sizes its windows would be all cost.
 		grpc.StaticStreamWindowSize(256<<10), grpc.StaticConnWindowSize(4<<20),
-		grpc.NumStreamWorkers(64),             // their stacks have grown already
+		grpc.NumStreamWorkers(64), // their stacks have grown already
 	)
 	for _, file := range []protoreflect.FileDescriptor{
 		(&pb.RangeRequest{}).ProtoReflect().Descriptor().ParentFile(),
