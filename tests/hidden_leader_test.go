@@ -1,0 +1,67 @@
+package tests
+
+import (
+	"errors"
+	"slices"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+
+	"github.com/outrigger/outrigger/client"
+	"github.com/outrigger/outrigger/internal/cluster"
+	"github.com/outrigger/outrigger/internal/load"
+	"github.com/outrigger/outrigger/retry"
+)
+
+// Where Status is for root alone, a follower may carry the writes. .ci/matrix runs such a release.
+func TestHiddenLeader(t *testing.T) {
+	t.Parallel()
+	t.Run("plain writes in flight end unknown", func(t *testing.T) {
+		s := freezeWritingFollower(t)
+		assert.Empty(t, s.Get.Errors, "failed reads")
+		assert.Less(t, s.Failed, 75, "%v", s)
+		for _, err := range s.Errors {
+			assert.Equal(t, retry.Unknown, retry.OutcomeOf(err), "%v", err)
+		}
+		t.Log(s.Failed, "writes failed")
+	})
+	t.Run("exactly-once writes are settled", func(t *testing.T) {
+		assert.Empty(t, freezeWritingFollower(t, client.WithExactlyOnceWrites("app/receipts")).Errors)
+	})
+}
+
+func freezeWritingFollower(t *testing.T, opts ...client.Option) load.Summary {
+	t.Helper()
+	c, user := startWithAuth(t, cluster.Config{})
+	cli := connect(t, user, opts...)
+	if _, err := cli.Status(bounded(t), c.Endpoints()[0]); !errors.Is(rpctypes.Error(err), rpctypes.ErrPermissionDenied) {
+		require.NoError(t, err)
+		t.Skip("this etcd tells any user who leads")
+	}
+	run := must(load.Start(t.Context(), cli, load.Config{Prefix: "app/load/"}))
+	defer run.Close()
+	awaitCalls(t, run, 100)
+
+	var writer *cluster.Member
+	eventually(t, "a follower carries the writes", func() bool {
+		i := slices.IndexFunc(c.Members(), func(m *cluster.Member) bool {
+			return verdict(cli, m).Endpoint == client.Health(cli).Writer
+		})
+		if i < 0 {
+			return false
+		}
+		if writer = c.Members()[i]; writer != must(c.Leader(t.Context())) {
+			return true
+		}
+		require.NoError(t, c.MoveLeader(t.Context(), must(c.Follower(t.Context()))))
+		return false
+	})
+	require.NoError(t, writer.Freeze())
+	awaitCalls(t, run, 1000)
+	require.NoError(t, c.Heal(t.Context()))
+	require.NoError(t, run.Verify(bounded(t), c.Admin(), notApplied))
+	return run.Summary(time.Time{}, time.Time{})
+}
