@@ -56,6 +56,20 @@ func TestClosingADialedConnectionFreesEverything(t *testing.T) {
 	})
 }
 
+func TestStreamsOnFinishMayCloseTheConnection(t *testing.T) {
+	simulateWith(t, fake.Config{Register: fake.RegisterWatch}, func(r *rig) {
+		conn, err := client.Dial(r.cfg)
+		r.must(err)
+		ctx, cancel := context.WithCancel(r.Context())
+		defer cancel()
+		closed := make(chan error)
+		_, err = pb.NewWatchClient(conn).Watch(ctx, grpc.OnFinish(func(error) { closed <- conn.Close() }))
+		r.must(err)
+		cancel()
+		r.must(<-closed)
+	})
+}
+
 func TestDialKeepsTheChecksAndLimitsOfNew(t *testing.T) {
 	simulate(t, func(r *rig) {
 		r.cfg.MaxCallSendMsgSize = 100

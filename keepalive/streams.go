@@ -135,8 +135,15 @@ func (j *journey) own() (done func(error)) {
 		}
 		once.Do(func() {
 			cancel()
-			for _, finish := range finishers {
-				finish(err)
+			notify := func() {
+				for _, finish := range finishers {
+					finish(err)
+				}
+			}
+			if j.desc.ClientStreams && len(finishers) > 0 {
+				go notify() // Close waits for the stream's goroutine, and a callback may call Close
+			} else {
+				notify()
 			}
 		})
 	}
