@@ -99,14 +99,23 @@ func (r faultRun) skipIfClusterStalled(t *testing.T) {
 
 func (r faultRun) check(tb testing.TB, fault cluster.Fault) {
 	tb.Helper()
-	assert.Empty(tb, r.Get.Errors, "failed reads")
+	expectOnlyUnknownWrites(tb, r.Summary)
 	if !fault.Leader && !r.elected {
 		assert.Empty(tb, r.Errors, "failed calls")
 	}
-	for _, err := range r.Errors {
+}
+
+func expectOnlyUnknownWrites(tb testing.TB, s load.Summary) {
+	tb.Helper()
+	assert.Empty(tb, s.Get.Errors, "failed reads")
+	for _, err := range s.Errors {
 		assert.Equal(tb, retry.Unknown, retry.OutcomeOf(err), "%v", err)
 	}
 }
+
+// A client that kept writing through an election would lose a hundred at least.
+// How many were in flight depends on the machine, and is the benchmark's concern.
+const tooManyFailed = 75
 
 func TestCallsRideThroughEveryFault(t *testing.T) {
 	t.Parallel()
@@ -116,9 +125,7 @@ func TestCallsRideThroughEveryFault(t *testing.T) {
 			r := underFault(t, fault, 500)
 			r.skipIfClusterStalled(t)
 			r.check(t, fault)
-			// A client that kept writing through an election would lose a hundred at least.
-			// How many were in flight depends on the machine, and is the benchmark's concern.
-			assert.Less(t, r.Failed, 75, "%v", r.Summary)
+			assert.Less(t, r.Failed, tooManyFailed, "%v", r.Summary)
 		})
 	}
 }

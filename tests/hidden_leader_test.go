@@ -9,11 +9,11 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	clientv3 "go.etcd.io/etcd/client/v3"
 
 	"github.com/outrigger/outrigger/client"
 	"github.com/outrigger/outrigger/internal/cluster"
 	"github.com/outrigger/outrigger/internal/load"
-	"github.com/outrigger/outrigger/retry"
 )
 
 // Where Status is for root alone, a follower may carry the writes. .ci/matrix runs such a release.
@@ -21,11 +21,8 @@ func TestHiddenLeader(t *testing.T) {
 	t.Parallel()
 	t.Run("plain writes in flight end unknown", func(t *testing.T) {
 		s := freezeWritingFollower(t)
-		assert.Empty(t, s.Get.Errors, "failed reads")
-		assert.Less(t, s.Failed, 75, "%v", s)
-		for _, err := range s.Errors {
-			assert.Equal(t, retry.Unknown, retry.OutcomeOf(err), "%v", err)
-		}
+		expectOnlyUnknownWrites(t, s)
+		assert.Less(t, s.Failed, tooManyFailed, "%v", s)
 		t.Log(s.Failed, "writes failed")
 	})
 	t.Run("exactly-once writes are settled", func(t *testing.T) {
@@ -47,21 +44,21 @@ func freezeWritingFollower(t *testing.T, opts ...client.Option) load.Summary {
 
 	var writer *cluster.Member
 	eventually(t, "a follower carries the writes", func() bool {
-		i := slices.IndexFunc(c.Members(), func(m *cluster.Member) bool {
-			return verdict(cli, m).Endpoint == client.Health(cli).Writer
-		})
+		i := slices.IndexFunc(c.Members(), func(m *cluster.Member) bool { return carriesWrites(cli, m) })
 		if i < 0 {
 			return false
 		}
-		if writer = c.Members()[i]; writer != must(c.Leader(t.Context())) {
-			return true
-		}
-		require.NoError(t, c.MoveLeader(t.Context(), must(c.Follower(t.Context()))))
-		return false
+		writer = c.Members()[i]
+		demote(t, c, writer)
+		return carriesWrites(cli, writer) // the change of leader may have moved them
 	})
 	require.NoError(t, writer.Freeze())
 	awaitCalls(t, run, 1000)
 	require.NoError(t, c.Heal(t.Context()))
 	require.NoError(t, run.Verify(bounded(t), c.Admin(), notApplied))
 	return run.Summary(time.Time{}, time.Time{})
+}
+
+func carriesWrites(cli *clientv3.Client, m *cluster.Member) bool {
+	return verdict(cli, m).Endpoint == client.Health(cli).Writer
 }
