@@ -125,7 +125,7 @@ func TestTransfersFailOverOnlyBeforeTheirFirstMessage(t *testing.T) {
 				m.DropReplies()
 			}
 			messages, err := breakAndDrain(start(bounded(t), cli.ActiveConnection()))
-			require.Equal(t, io.EOF, err)
+			require.Equal(t, io.EOF, err, "after %d messages: %v", messages, err)
 			require.Greater(t, messages, 1)
 
 			receive := start(bounded(t), cli.ActiveConnection())

@@ -102,7 +102,8 @@ func (m *Member) Blackhole() {
 // them for good, call ResetConnections before Heal.
 func (m *Member) DropReplies() { m.replies.hold(true) }
 
-// ResetConnections aborts every connection to the member's endpoint.
+// ResetConnections aborts every connection to the member's endpoint. They are
+// closed when it returns.
 func (m *Member) ResetConnections() { m.clientRelay.reset() }
 
 // Delay adds latency to each direction of the client link, without limiting

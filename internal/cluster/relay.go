@@ -27,14 +27,23 @@ type relay struct {
 
 	mu       sync.Mutex // guards the fields below
 	listener net.Listener
-	links    context.Context // ends the current connections
-	cutLinks context.CancelFunc
+	links    *links
+}
+
+// links are the connections accepted since the last reset.
+type links struct {
+	ctx     context.Context
+	cut     context.CancelFunc
+	sockets sync.WaitGroup // the callers' sockets that are still open
+}
+
+func newLinks() *links {
+	ctx, cut := context.WithCancel(context.Background())
+	return &links{ctx: ctx, cut: cut}
 }
 
 func newRelay(addr string, router func(net.Conn) (route, error)) *relay {
-	r := &relay{addr: addr, router: router}
-	r.links, r.cutLinks = context.WithCancel(context.Background())
-	return r
+	return &relay{addr: addr, router: router, links: newLinks()}
 }
 
 // listen opens the port, unless it is open.
@@ -64,17 +73,20 @@ func (r *relay) refuse() {
 }
 
 // reset aborts the established connections, dropping whatever is in transit.
+// It waits until they are closed, or a valve opened next could let bytes through.
 func (r *relay) reset() {
 	r.mu.Lock()
-	defer r.mu.Unlock()
-	r.cutLinks()
-	r.links, r.cutLinks = context.WithCancel(context.Background())
+	old := r.links
+	r.links = newLinks()
+	r.mu.Unlock()
+	old.cut()
+	old.sockets.Wait()
 }
 
 func (r *relay) close() {
 	r.refuse()
 	r.mu.Lock()
-	r.cutLinks()
+	r.links.cut()
 	r.mu.Unlock()
 	r.workers.Wait()
 }
@@ -90,28 +102,30 @@ func (r *relay) accept(listener net.Listener) {
 			continue
 		}
 		r.mu.Lock()
-		ctx := r.links
+		current := r.links
+		current.sockets.Add(1)
 		r.mu.Unlock()
 		r.accepted.Add(1)
 		r.open.Add(1)
-		r.workers.Go(func() { r.serve(ctx, conn.(*net.TCPConn)) })
+		r.workers.Go(func() { r.serve(current, conn.(*net.TCPConn)) })
 	}
 }
 
-func (r *relay) serve(links context.Context, caller *net.TCPConn) {
+func (r *relay) serve(links *links, caller *net.TCPConn) {
 	callerGone := sync.OnceFunc(func() { r.open.Add(-1) })
 	defer callerGone()
 
 	var workers sync.WaitGroup
 	defer workers.Wait()
-	ctx, hangUp := context.WithCancel(links)
+	ctx, hangUp := context.WithCancel(links.ctx)
 	defer hangUp()
 	workers.Go(func() {
 		<-ctx.Done()
-		if links.Err() != nil {
+		if links.ctx.Err() != nil {
 			_ = caller.SetLinger(0) // close with a reset
 		}
 		caller.Close()
+		links.sockets.Done()
 	})
 
 	route, err := r.router(caller)

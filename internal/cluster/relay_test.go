@@ -84,6 +84,16 @@ func TestResetLosesWithheldReplies(t *testing.T) {
 	expectRead(t, client, syscall.ECONNRESET)
 }
 
+func TestNothingPassesOnceResetReturns(t *testing.T) {
+	for range 500 {
+		m, client, server := relayed(t, (*Member).DropReplies)
+		m.ResetConnections()
+		must(t, m.Heal())
+		_, _ = io.WriteString(server, "a")
+		expectRead(t, client, syscall.ECONNRESET)
+	}
+}
+
 func TestDelayKeepsOrderAndThroughput(t *testing.T) {
 	const delay = 100 * time.Millisecond
 	_, client, server := relayed(t, func(m *Member) { m.Delay(delay) })
