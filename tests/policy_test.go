@@ -1,6 +1,7 @@
 package tests
 
 import (
+	"slices"
 	"testing"
 	"time"
 
@@ -10,6 +11,7 @@ import (
 
 	"github.com/outrigger/outrigger/balancer"
 	"github.com/outrigger/outrigger/client"
+	"github.com/outrigger/outrigger/health"
 	"github.com/outrigger/outrigger/internal/cluster"
 )
 
@@ -81,7 +83,11 @@ func TestPinnedHoldsOneConnectionThroughAFailure(t *testing.T) {
 					held, pinned = held+n, m
 				}
 			}
-			return held == 1 && must(cli.Get(bounded(t), "k")).Header.MemberId == pinned.ID()
+			// The first of several dials is one connection too, but not yet the client's choice.
+			undecided := slices.ContainsFunc(c.Members(), func(m *cluster.Member) bool {
+				return m != pinned && verdict(cli, m).State != health.Standby
+			})
+			return held == 1 && !undecided && must(cli.Get(bounded(t), "k")).Header.MemberId == pinned.ID()
 		})
 		return pinned
 	}
