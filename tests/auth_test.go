@@ -76,9 +76,12 @@ func TestExpiryAndAuthChangesAreInvisible(t *testing.T) {
 				expectRenewals(t, renewals, 1)
 			}
 			if !cfg.ClientCertAuth {
-				awaitExpiry(ttl)
-				carriesOn()
-				require.Greater(t, tap.logins.Load(), int64(1), "no token expired")
+				// A probe extends a simple token too, so one wait may not be enough.
+				eventually(t, "a token has expired", func() bool {
+					awaitExpiry(ttl)
+					carriesOn()
+					return tap.logins.Load() > 1
+				})
 			}
 			changeAuth(t, c, "other")
 			carriesOn()
