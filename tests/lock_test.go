@@ -148,8 +148,8 @@ func TestReleaseWakesOneWaiter(t *testing.T) {
 		results = append(results, inBackground(ctx, lockSession(cli, longTTL).Lock, "l"))
 		awaitQueue(t, cli, "l", i+2)
 	}
-	// Each waiter joins, and looks once for each of its two watches.
-	settled := before + 1 + 3*waiters
+	// Each waiter finds the lock taken, joins, and looks once for each of its two watches.
+	settled := before + 1 + 4*waiters
 	eventually(t, "the waiters are at rest", func() bool { return txns() == settled })
 	require.NoError(t, mutex.Unlock(ctx))
 	must(results[0]())
