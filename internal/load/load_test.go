@@ -35,12 +35,16 @@ func startCluster(t *testing.T, size int) *cluster.Cluster {
 	return c
 }
 
-func startRun(t *testing.T, cfg clientv3.Config) *Run {
+func connect(t *testing.T, cfg clientv3.Config) *clientv3.Client {
 	cfg.Logger = zap.NewNop()
 	cli, err := clientv3.New(cfg)
 	must(t, err)
 	t.Cleanup(func() { cli.Close() })
-	run, err := Start(t.Context(), cli, Config{})
+	return cli
+}
+
+func startRun(t *testing.T, cfg clientv3.Config) *Run {
+	run, err := Start(t.Context(), connect(t, cfg), Config{})
 	must(t, err)
 	t.Cleanup(run.Close)
 	return run

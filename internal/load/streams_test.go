@@ -35,6 +35,44 @@ func TestWatchVerdicts(t *testing.T) {
 	}
 }
 
+func TestEventsThatShareARevisionAreJudgedByKey(t *testing.T) {
+	at := func(revision int64, key string) event { return event{write: write{key: key}, revision: revision} }
+	a, b, later := at(2, "a"), at(2, "b"), at(3, "a")
+	for _, tc := range []struct {
+		events []event
+		want   error
+	}{
+		{[]event{b, a, later}, nil},
+		{[]event{a, later}, ErrEventLost},
+		{[]event{a, b, a, later}, ErrEventRepeated},
+		{[]event{a, later, b}, ErrEventRepeated},
+	} {
+		if err := compareEvents(tc.events, []event{a, b, later}); !errors.Is(err, tc.want) {
+			t.Errorf("%v: got %v, want %v", tc.events, err, tc.want)
+		}
+	}
+}
+
+// Such a watch also gets the transactions that set the run up, with many events each.
+func TestWatchMayBeginOnAMemberThatLags(t *testing.T) {
+	t.Parallel()
+	c, ctx := startCluster(t, 3), t.Context()
+	leader, err := c.Leader(ctx)
+	must(t, err)
+	laggard, err := c.Follower(ctx)
+	must(t, err)
+	laggard.Isolate()
+	cli := connect(t, clientv3.Config{Endpoints: []string{leader.Endpoint()}})
+	cli.Watcher = clientv3.NewWatcher(connect(t, clientv3.Config{Endpoints: []string{laggard.Endpoint()}}))
+	run, err := Start(ctx, cli, Config{})
+	must(t, err)
+	defer run.Close()
+	must(t, c.Heal(ctx))
+	ctx, cancel := context.WithTimeout(ctx, 30*time.Second)
+	defer cancel()
+	must(t, run.Verify(ctx, c.Admin(), nil))
+}
+
 func TestWatchLagCountsEventsStillToCome(t *testing.T) {
 	w := &watch{events: []event{{revision: 1, arrived: time.Unix(4, 0)}}}
 	calls := []Call{{Start: time.Unix(1, 0), Duration: time.Second, revision: 1}, {Start: time.Unix(3, 0), revision: 2}}

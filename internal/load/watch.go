@@ -1,10 +1,10 @@
 package load
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
-	"maps"
 	"slices"
 	"strings"
 	"sync"
@@ -19,7 +19,8 @@ var (
 	ErrEventRepeated = errors.New("watch event repeated or out of order")
 )
 
-// A watch records the events for a run's writes. Each has a revision of its own.
+// A watch records the events for a run's writes. If it begins on a member that
+// lags, they include those of the setup, which share revisions.
 type watch struct {
 	// member and since are from the "created" reply.
 	member uint64
@@ -150,14 +151,15 @@ func (w *watch) lag(calls []Call, now time.Time) (worst time.Duration) {
 // verify waits for the watch to catch up with the store, and compares the two.
 // A watch that was closed is judged as far as it got.
 func (w *watch) verify(ctx context.Context, applied map[write][]int64) error {
-	stored, newest := map[int64]write{}, w.since
+	var stored []event
 	for write, revisions := range applied {
 		for _, revision := range revisions {
 			if revision > w.since {
-				stored[revision], newest = write, max(newest, revision)
+				stored = append(stored, event{write: write, revision: revision})
 			}
 		}
 	}
+	slices.SortFunc(stored, byRevisionAndKey)
 	for {
 		w.mu.Lock()
 		events, ended, failure := slices.Clip(w.events), !w.ended.IsZero(), w.failure
@@ -171,7 +173,7 @@ func (w *watch) verify(ctx context.Context, applied map[write][]int64) error {
 		case ended || len(events) >= len(stored):
 			return nil
 		case ctx.Err() != nil:
-			return fmt.Errorf("%w: still waiting for revision %d: %w", ErrEventLost, newest, ctx.Err())
+			return fmt.Errorf("%w: still waiting for revision %d: %w", ErrEventLost, stored[len(events)].revision, ctx.Err())
 		}
 		time.Sleep(sampleInterval)
 	}
@@ -179,16 +181,24 @@ func (w *watch) verify(ctx context.Context, applied map[write][]int64) error {
 
 // compareEvents allows events to stop short, and to go on beyond stored: a write
 // that timed out may be applied late.
-func compareEvents(events []event, stored map[int64]write) error {
+func compareEvents(events, stored []event) error {
 	for i := 1; i < len(events); i++ {
-		if events[i].revision <= events[i-1].revision {
+		if events[i].revision < events[i-1].revision {
 			return fmt.Errorf("%w: revision %d came after %d", ErrEventRepeated, events[i].revision, events[i-1].revision)
 		}
 	}
-	for i, revision := range slices.Sorted(maps.Keys(stored))[:min(len(stored), len(events))] {
-		if e := events[i]; e.revision != revision || e.write != stored[revision] {
-			return fmt.Errorf("%w: got %s at revision %d, want %s at %d", ErrEventLost, e.key, e.revision, stored[revision].key, revision)
+	events = slices.SortedFunc(slices.Values(events), byRevisionAndKey)
+	for i, e := range events {
+		if i > 0 && byRevisionAndKey(e, events[i-1]) == 0 {
+			return fmt.Errorf("%w: %s came twice at revision %d", ErrEventRepeated, e.key, e.revision)
+		}
+		if i < len(stored) && (e.revision != stored[i].revision || e.write != stored[i].write) {
+			return fmt.Errorf("%w: got %s at revision %d, want %s at %d", ErrEventLost, e.key, e.revision, stored[i].key, stored[i].revision)
 		}
 	}
 	return nil
+}
+
+func byRevisionAndKey(a, b event) int {
+	return cmp.Or(cmp.Compare(a.revision, b.revision), cmp.Compare(a.key, b.key))
 }
