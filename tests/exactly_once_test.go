@@ -21,8 +21,7 @@ func TestExactlyOnceLosesNoCallWithTheLeader(t *testing.T) {
 			t.Run(fault.Name, func(t *testing.T) {
 				t.Parallel()
 				r := underFault(t, fault, 400, client.WithExactlyOnceWrites("app/receipts"))
-				r.skipIfClusterStalled(t)
-				assert.Empty(t, r.Errors)
+				assert.Empty(t, r.servable.Errors)
 			})
 		}
 	}

@@ -2,6 +2,7 @@ package tests
 
 import (
 	"flag"
+	"slices"
 	"strings"
 	"testing"
 	"time"
@@ -22,7 +23,9 @@ var unprivileged = flag.Bool("unprivileged", false, "run the fault tests with au
 // faultRun is what a client went through during one fault.
 type faultRun struct {
 	load.Summary
-	// gap is the cluster's own longest gap in service, if it was measured.
+	// servable leaves out the calls that no client could have had served in time.
+	servable load.Summary
+	// gap is the cluster's own longest gap in service.
 	gap time.Duration
 	// comeback is the time from the member's recovery to the client's noticing.
 	comeback time.Duration
@@ -58,11 +61,8 @@ func underFault(tb testing.TB, fault cluster.Fault, calls int, opts ...client.Op
 		require.NoError(tb, c.AddUser(ctx, cfg.Username, cfg.Password, "app/"))
 		require.NoError(tb, c.EnableAuth(ctx))
 	}
-	var gauge *load.Gauge
-	if _, timed := tb.(*testing.B); timed || fault.Leader {
-		gauge = must(load.StartGauge(c))
-		defer gauge.Close()
-	}
+	gauge := must(load.StartGauge(c))
+	defer gauge.Close()
 	cli := connect(tb, cfg, opts...)
 	run := must(load.Start(ctx, cli, load.Config{Prefix: "app/load/"}))
 	defer run.Close()
@@ -83,23 +83,24 @@ func underFault(tb testing.TB, fault cluster.Fault, calls int, opts ...client.Op
 	require.NoError(tb, run.Verify(bounded(tb), c.Admin(), notApplied))
 	r.Summary = run.Summary(time.Time{}, time.Time{})
 	r.watchLag, r.leasesLost = run.WatchLag(time.Time{}, time.Time{}), run.LeasesLost(time.Time{}, time.Time{})
-	if gauge != nil {
-		r.gap = gauge.Gap(start, time.Time{})
-	}
+	r.gap = gauge.Gap(start, time.Time{})
+	r.servable = load.Summarize(slices.DeleteFunc(run.Calls(time.Time{}, time.Time{}), func(call load.Call) bool {
+		return spentInGap(call, gauge)
+	}))
 	return r
 }
 
-// skipIfClusterStalled is for gaps that no client could bridge. Without pre-vote, as on
-// 3.4, a deaf member deposes every leader. The writes have been checked all the same.
-func (r faultRun) skipIfClusterStalled(t *testing.T) {
-	if r.gap > 4500*time.Millisecond {
-		t.Skipf("the cluster itself served nothing for %v, too close to the deadline to judge the client", r.gap)
-	}
+// spentInGap reports whether the cluster served nobody for nearly all of a call's 5 s. Without
+// pre-vote, as on 3.4, a member that was cut off can spoil that many elections in a row.
+func spentInGap(call load.Call, gauge *load.Gauge) bool {
+	const deadline, slack = 5 * time.Second, 500 * time.Millisecond
+	return call.Duration > deadline-slack && gauge.Gap(call.Start, call.Start.Add(slack)) > deadline-slack
 }
 
-func (r faultRun) check(tb testing.TB, fault cluster.Fault) {
+// expectRideThrough judges the calls in s, which are those of r or a part of them.
+func (r faultRun) expectRideThrough(tb testing.TB, fault cluster.Fault, s load.Summary) {
 	tb.Helper()
-	expectOnlyUnknownWrites(tb, r.Summary)
+	expectOnlyUnknownWrites(tb, s)
 	if !fault.Leader && !r.elected {
 		assert.Empty(tb, r.Errors, "failed calls")
 	}
@@ -113,9 +114,8 @@ func expectOnlyUnknownWrites(tb testing.TB, s load.Summary) {
 	}
 }
 
-// A client that kept writing through an election would lose a hundred at least.
-// How many were in flight depends on the machine, and is the benchmark's concern.
-const tooManyFailed = 75
+// A client that kept writing into a fault would lose a hundred writes a second.
+const tooManyFailed = 25
 
 func TestCallsRideThroughEveryFault(t *testing.T) {
 	t.Parallel()
@@ -123,9 +123,8 @@ func TestCallsRideThroughEveryFault(t *testing.T) {
 		t.Run(fault.Name, func(t *testing.T) {
 			t.Parallel()
 			r := underFault(t, fault, 500)
-			r.skipIfClusterStalled(t)
-			r.check(t, fault)
-			assert.Less(t, r.Failed, tooManyFailed, "%v", r.Summary)
+			r.expectRideThrough(t, fault, r.servable)
+			assert.Less(t, r.servable.Failed, tooManyFailed, "gap %v\n%v", r.gap, r.servable)
 		})
 	}
 }
@@ -135,7 +134,7 @@ func BenchmarkFaults(b *testing.B) {
 	for _, fault := range cluster.Faults() {
 		b.Run(fault.Name, func(b *testing.B) {
 			r := underFault(b, fault, *faultSeconds*200)
-			r.check(b, fault)
+			r.expectRideThrough(b, fault, r.Summary)
 
 			limit := 150 * time.Millisecond
 			switch {
