@@ -3,6 +3,7 @@ package client_test
 import (
 	"context"
 	"fmt"
+	"slices"
 	"sync"
 	"testing"
 	"time"
@@ -94,10 +95,8 @@ func TestBatchedGetsKeepTheirOwnErrors(t *testing.T) {
 			if len(keys) > 5 {
 				return rpctypes.ErrGRPCTooManyOps
 			}
-			for _, key := range keys {
-				if key == "7" {
-					return rpctypes.ErrGRPCPermissionDenied
-				}
+			if slices.Contains(keys, "7") {
+				return rpctypes.ErrGRPCPermissionDenied
 			}
 			return nil
 		}))

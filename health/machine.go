@@ -139,7 +139,7 @@ func newMachine(now time.Time) *machine {
 }
 
 func (c *machine) add(endpoint string) *member {
-	m := &member{Member: Member{Endpoint: endpoint}}
+	m := &member{Endpoint: endpoint}
 	c.members = append(c.members, m)
 	return m
 }

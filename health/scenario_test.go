@@ -92,7 +92,7 @@ func (n *node) apply(verb string) bool {
 	case "hearsay":
 		n.hearsay = true
 	case "forget": // the endpoint is replaced by a new one
-		*n.member = member{Member: Member{Endpoint: n.name}}
+		*n.member = member{Endpoint: n.name}
 	case "stream":
 		n.streams++
 	case "heal":

@@ -82,8 +82,7 @@ func (j *journey) recover(l *leg, err error) error {
 	if ended := j.ended(); ended != nil {
 		return ended
 	}
-	var last final
-	if errors.As(err, &last) {
+	if last, ok := errors.AsType[final](err); ok {
 		return last.error
 	}
 	j.route.Avoid, j.route.Resuming = nil, true

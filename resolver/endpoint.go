@@ -168,12 +168,12 @@ func parseHost(prefix, address string, security Security) (Endpoint, error) {
 }
 
 func withoutPassword(entry string) string {
-	at := strings.LastIndex(entry, "@")
-	if at < 0 {
+	user, host, found := strings.CutLast(entry, "@")
+	if !found {
 		return entry
 	}
-	if scheme, _, ok := strings.Cut(entry[:at], "://"); ok {
-		return scheme + "://…" + entry[at:]
+	if scheme, _, ok := strings.Cut(user, "://"); ok {
+		return scheme + "://…@" + host
 	}
-	return "…" + entry[at:]
+	return "…@" + host
 }

@@ -29,8 +29,7 @@ func (d *Discovery) lookUp(ctx context.Context, e Endpoint) ([]Target, error) {
 	var failure error
 	for _, name := range names {
 		found, err := d.lookUpHost(ctx, name)
-		var dnsErr *net.DNSError
-		if err != nil && (!errors.As(err, &dnsErr) || !dnsErr.IsNotFound) {
+		if dnsErr, ok := errors.AsType[*net.DNSError](err); err != nil && (!ok || !dnsErr.IsNotFound) {
 			return nil, err // a part of the answer must not pass for the whole
 		}
 		addresses, failure = append(addresses, found...), err

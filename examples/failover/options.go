@@ -53,7 +53,7 @@ func choose[T any](list string, choices []T, nameOf func(T) string) (chosen []T,
 		names = append(names, strings.ToLower(nameOf(choice)))
 	}
 	hint := "choose from " + strings.Join(names, ", ") + ", all"
-	for _, entry := range strings.Fields(strings.ReplaceAll(list, ",", " ")) {
+	for entry := range strings.FieldsSeq(strings.ReplaceAll(list, ",", " ")) {
 		switch i := slices.Index(names, strings.ToLower(entry)); {
 		case i >= 0:
 			chosen = append(chosen, choices[i])

@@ -28,14 +28,14 @@ type storm struct {
 func storms(hold time.Duration) []storm {
 	faults := cluster.Faults()
 	kill := faults[slices.IndexFunc(faults, func(f cluster.Fault) bool { return f.Name == "leader-killed" })]
-	return []storm{{ordeal: catalogued(kill, hold)}, {outage: true, ordeal: ordeal{name: "return after an outage", inflict: func(ctx context.Context, c *cluster.Cluster) error {
+	return []storm{{ordeal: catalogued(kill, hold)}, {outage: true, name: "return after an outage", inflict: func(ctx context.Context, c *cluster.Cluster) error {
 		for _, m := range c.Members() {
 			if err := m.Kill(); err != nil {
 				return err
 			}
 		}
 		return wait.For(ctx, hold)
-	}}}}
+	}}}
 }
 
 func measureStorms(ctx context.Context, opts options, p *page) error {

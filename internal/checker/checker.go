@@ -136,7 +136,7 @@ func (r *run) startWorkers(ctx context.Context, pool []*clientv3.Client, workloa
 				select {
 				case <-stopping:
 					return
-				case <-time.After(time.Duration(w.random.Int64N(int64(2 * pace)))):
+				case <-time.After(w.random.N(2 * pace)):
 				}
 				ctx, cancel := context.WithTimeout(ctx, callTimeout)
 				workloads[id/len(pool)].step(ctx, w)

@@ -81,7 +81,7 @@ func (r *run) injectFaults(ctx context.Context) (injected []string, err error) {
 }
 
 func (n nemesis) hold(shortest, longest time.Duration) error {
-	return wait.For(n.ctx, shortest+time.Duration(n.random.Int64N(int64(longest-shortest))))
+	return wait.For(n.ctx, shortest+n.random.N(longest-shortest))
 }
 
 // pause notes when its members are about to wake.

@@ -97,7 +97,7 @@ func (s *Server) answer(id uint16, q dnsmessage.Question) *dnsmessage.Message {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	reply := &dnsmessage.Message{
-		Header:    dnsmessage.Header{ID: id, Response: true, Authoritative: true, RecursionAvailable: true},
+		ID: id, Response: true, Authoritative: true, RecursionAvailable: true,
 		Questions: []dnsmessage.Question{q},
 	}
 	add := func(body dnsmessage.ResourceBody) {

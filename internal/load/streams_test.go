@@ -36,7 +36,7 @@ func TestWatchVerdicts(t *testing.T) {
 }
 
 func TestEventsThatShareARevisionAreJudgedByKey(t *testing.T) {
-	at := func(revision int64, key string) event { return event{write: write{key: key}, revision: revision} }
+	at := func(revision int64, key string) event { return event{key: key, revision: revision} }
 	a, b, later := at(2, "a"), at(2, "b"), at(3, "a")
 	for _, tc := range []struct {
 		events []event
