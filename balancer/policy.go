@@ -2,6 +2,7 @@ package balancer
 
 import (
 	"slices"
+	"sync"
 	"time"
 )
 
@@ -9,8 +10,8 @@ import (
 // safety apply under every policy: it is never shown a member that is out, and is not
 // asked while a write has to wait.
 type Policy interface {
-	// Pick returns an index into candidates, which is not empty and must not be changed
-	// or kept. It is called concurrently, for every call, and must not block.
+	// Pick returns an index into candidates, which is not empty. It may reorder them, but not keep them.
+	// It is called concurrently, for every call, and must not block.
 	Pick(call Call, candidates []Candidate) int
 }
 
@@ -70,6 +71,25 @@ func LeastLatency() Policy { return leastLatency{} }
 // dials the other endpoints only at the start and when its member gives cause for doubt.
 // A policy that wraps it does not pin.
 func Pinned() Policy { return pinned{} }
+
+// shielded keeps a user's policy from changing the candidates that all calls share.
+type shielded struct {
+	Policy
+	// copies holds *[]Candidate values.
+	copies sync.Pool
+}
+
+func shield(p Policy) *shielded {
+	return &shielded{Policy: p, copies: sync.Pool{New: func() any { return new([]Candidate) }}}
+}
+
+func (s *shielded) Pick(call Call, candidates []Candidate) int {
+	own, _ := s.copies.Get().(*[]Candidate)
+	defer s.copies.Put(own)
+	*own = append((*own)[:0], candidates...)
+	chosen := (*own)[rotate(uint64(s.Policy.Pick(call, *own)), *own)].conn // it may have sorted them
+	return slices.IndexFunc(candidates, func(c Candidate) bool { return c.conn == chosen })
+}
 
 type roundRobin struct{}
 

@@ -75,12 +75,15 @@ func newPool(cc grpcbalancer.ClientConn, opts grpcbalancer.BuildOptions, binding
 		DNS: p.cfg.DNS, Refresh: p.cfg.DNSRefresh, TLS: resolver.UsesTLS(opts.DialCreds),
 		KeepNames: opts.Dialer != nil || opts.Target.URL.Scheme == resolver.Scheme,
 	}, p.setTargets)
-	if p.cfg.Policy == nil {
+	switch p.cfg.Policy.(type) {
+	case nil:
 		p.cfg.Policy = Default()
-	}
-	if _, ok := p.cfg.Policy.(pinned); ok {
+	case pinned:
 		p.pin = &pin{timer: time.AfterFunc(time.Hour, p.applyPin)}
 		p.pin.timer.Stop()
+	case leaderWrites, roundRobin, leaderOnly, leastLatency:
+	default:
+		p.cfg.Policy = shield(p.cfg.Policy)
 	}
 	if binding != nil {
 		binding.offer(p)

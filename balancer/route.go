@@ -42,6 +42,8 @@ type Route struct {
 	Need Need
 	// Avoid lists connections to pass over if there are others.
 	Avoid []*Conn
+	// PreferLeader takes the leader if it is fit and not to be avoided, whatever the policy.
+	PreferLeader bool
 	// Group keeps streams together: those of one group go to one member.
 	Group uint64
 	// FailFast ends the wait once every endpoint is unreachable.
@@ -84,17 +86,27 @@ func (p *Pool) choose(v *View, r Route) *Conn {
 		return nil
 	}
 	call, policy := Call{Need: r.Need}, p.cfg.Policy
-	switch r.Need {
-	case Stream:
-		call.Turn = uint64(v.home(p.homeTurn()+r.Group, candidates))
-	case Leader, Named:
+	if r.PreferLeader || r.Need == Leader || r.Need == Named {
 		policy = leaderOnly{}
-		fallthrough
-	default:
+	}
+	if r.Need == Stream {
+		call.Turn = uint64(v.home(p.homeTurn()+r.Group, candidates))
+	} else {
 		call.Turn = p.turns[r.Need].Add(1)
 	}
 	// A policy's index out of range is wrapped, which is kinder than a panic in every call.
 	return candidates[rotate(uint64(policy.Pick(call, candidates)), candidates)].conn
+}
+
+// Leader returns the connection to the leader, or nil unless that is known and takes writes.
+func (p *Pool) Leader() *Conn {
+	v := p.View()
+	for _, c := range v.candidates(Write) {
+		if c.Writer && c.ID != 0 && c.ID == v.Leader {
+			return c.conn
+		}
+	}
+	return nil
 }
 
 // Alternative is like [Pool.Choose], but returns nil rather than a connection to avoid.

@@ -1,6 +1,7 @@
 package client_test
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"slices"
@@ -10,6 +11,7 @@ import (
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	"google.golang.org/grpc"
 	"google.golang.org/grpc/metadata"
 
 	"github.com/outrigger/outrigger/client"
@@ -163,5 +165,44 @@ func TestBatchedGetsGiveUpWhenOthersDo(t *testing.T) {
 		start := time.Now()
 		failed := r.getAll(func(string) context.Context { return r.Context() })
 		r.expect(len(failed) == crowd && time.Since(start).Round(time.Second) == 30*time.Second, "%d failed after %v", len(failed), time.Since(start))
+	})
+}
+
+type userKey struct{}
+
+// contextUser sends the user in the call's context, or root if there is none.
+type contextUser struct{}
+
+func (contextUser) RequireTransportSecurity() bool { return false }
+
+func (contextUser) GetRequestMetadata(ctx context.Context, _ ...string) (map[string]string, error) {
+	user, _ := ctx.Value(userKey{}).(string)
+	return map[string]string{"user": cmp.Or(user, "root")}, nil
+}
+
+func TestBatchedGetsKeepTheirOwnIdentity(t *testing.T) {
+	simulate(t, func(r *rig) {
+		r.cfg.DialOptions = append(r.cfg.DialOptions, grpc.WithPerRPCCredentials(contextUser{}))
+		r.batching()
+		r.cluster.SetHook(refusing(func(ctx context.Context, keys []string) error {
+			user := metadata.ValueFromIncomingContext(ctx, "user")[0]
+			r.expect(len(keys) < 2 || user == "root", "a batch was sent as %s", user)
+			if user == "mallory" {
+				return rpctypes.ErrGRPCPermissionDenied
+			}
+			return nil
+		}))
+		for round := range 2 {
+			batches := r.cluster.Calls(batch)
+			failed := r.getAll(func(key string) context.Context {
+				return context.WithValue(r.patient(key), userKey{}, map[int]string{1: "alice", 2: "mallory"}[len(key)])
+			})
+			r.expect(len(failed) == crowd-10, "%d of mallory's %d Gets were refused", len(failed), crowd-10)
+			r.expect(round == 0 || r.cluster.Calls(batch) == batches, "Gets that cannot share a reply are still batched")
+		}
+		type unread struct{}
+		batches := r.cluster.Calls(batch)
+		r.getAll(func(key string) context.Context { return context.WithValue(r.patient(key), unread{}, key) })
+		r.expect(r.cluster.Calls(batch) > batches, "a value that nothing reads has stopped the batching")
 	})
 }

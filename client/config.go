@@ -14,7 +14,6 @@ import (
 	"google.golang.org/grpc"
 
 	"github.com/outrigger/outrigger/balancer"
-	"github.com/outrigger/outrigger/keepalive"
 	"github.com/outrigger/outrigger/resolver"
 )
 
@@ -38,9 +37,6 @@ func wire(cfg clientv3.Config, opts []Option) (clientv3.Config, *wiring, error) 
 		s.balancer.IdleProbeInterval = max(cfg.DialKeepAliveTime, minPingInterval)
 	}
 	cfg.PermitWithoutStream = false
-	if pings := keepalive.Pings(); cfg.DialKeepAliveTime <= 0 {
-		cfg.DialKeepAliveTime, cfg.DialKeepAliveTimeout = pings.Time, cmp.Or(cfg.DialKeepAliveTimeout, pings.Timeout)
-	}
 	s.streams.HandBackRefusals = true
 	for _, opt := range opts {
 		if err := opt(&s); err != nil {

@@ -63,7 +63,7 @@ func followState(hook func(health.Snapshot), pool *balancer.Pool) {
 	for {
 		v := pool.View()
 		if pool.Started() {
-			hook(v.Snapshot)
+			hook(v.Clone())
 		}
 		select {
 		case <-v.Changed():

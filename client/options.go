@@ -97,8 +97,8 @@ func WithExactlyOnceWrites(prefix string) Option {
 
 // WithReadBatching sends single-key Gets that are waiting together as one read-only Txn,
 // which multiplies throughput under many callers. A Get never joins a request that has
-// left, so it stays linearizable, and a lone one is never delayed. Callers that differ in
-// identity must differ in their outgoing metadata, or pass credentials as a call option.
+// left, so it stays linearizable, and a lone one is never delayed. A shared request carries
+// no caller's context values; a Get whose values are read below the client goes alone.
 func WithReadBatching() Option {
 	return func(s *settings) error {
 		s.retry.BatchReads = true

@@ -63,12 +63,29 @@ func (c *machine) chooseCluster(now time.Time) {
 	majority := 2*bestVotes > voters && (voters > 1 || incumbentVotes == 0)
 	// When all addresses change at once, the first to answer may be a wiped member.
 	unopposed := c.cluster.id == 0 || incumbentVotes == 0 && bestVotes > 1
-	if majority || unopposed && (awaited == 0 || c.reached(now, c.cluster.firstVote.Add(clusterVoteWait))) {
+	if majority || unopposed && (awaited == 0 || c.waitedForVotes(now, best)) {
 		if c.cluster.id != 0 {
 			c.term, c.leader, c.leaderUnsure, c.cluster.moved = 0, 0, now, true
 		}
 		c.cluster.id, c.cluster.decided = best, true
 	}
+}
+
+// waitedForVotes reports whether the endpoints that stay silent need not be waited for.
+// They must be if the cluster that has answered is too small to own them, as a wiped member is.
+func (c *machine) waitedForVotes(now time.Time, id uint64) bool {
+	if !c.reached(now, c.cluster.firstVote.Add(clusterVoteWait/2)) {
+		return false
+	}
+	var mayOwnAll bool
+	for _, m := range c.members {
+		if m.identified && !m.hearsay && m.ClusterID == id {
+			m.sizeWanted = true
+			// A wiped member has no auth, so one that denies its member list is not wiped.
+			mayOwnAll = mayOwnAll || m.list.last == success && (m.clusterSize == 0 || m.clusterSize >= c.voters())
+		}
+	}
+	return mayOwnAll && c.reached(now, c.cluster.firstVote.Add(clusterVoteWait))
 }
 
 // clusterVoteWait is how long a new client waits for endpoints that stay silent

@@ -111,8 +111,10 @@ func (e *Endpoint) Heard(h *pb.ResponseHeader, provesQuorum bool) bool {
 	if served := m.current.Load().ClusterID; cluster != 0 && served != 0 && cluster != served {
 		return false
 	}
-	storeMax(&e.revision, h.GetRevision())
-	storeMax(&m.revision, h.GetRevision())
+	if cluster != 0 { // etcd's proxy makes up headers without one
+		storeMax(&e.revision, h.GetRevision())
+		storeMax(&m.revision, h.GetRevision())
+	}
 	return true
 }
 

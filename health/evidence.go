@@ -34,11 +34,14 @@ type report struct {
 	// leader and version come from the status probe, if it was allowed.
 	leader  uint64
 	version string
+	// members counts those in the member list, if that was asked for and allowed.
+	members int
 }
 
 func (c *machine) connected(now time.Time, m *member) {
 	m.connected, m.identified, m.Proxy = true, false, false
-	m.read, m.status, m.ping = probeTrack{}, probeTrack{}, probeTrack{}
+	m.read, m.status, m.ping, m.list = probeTrack{}, probeTrack{}, probeTrack{}, probeTrack{}
+	m.sizeWanted = false
 	m.State, m.Reason, m.connectedAt = Connecting, "connected, no answer yet", now
 	// A doubt that no member has settled yet still holds the writes.
 	if !c.unsettled(m) {
@@ -183,4 +186,9 @@ func (c *machine) pingDone(now time.Time, m *member, r report) {
 	if r.answer != noAnswer && m.State.ejected() && m.answered.Before(r.sent) && m.status.failing(now, pingAfter+c.grace(m)) {
 		m.State, m.Reason = Silent, "runs, but its storage answers nothing, as during a defragmentation"
 	}
+}
+
+func (*machine) listDone(now time.Time, m *member, r report) {
+	m.list.finish(now, r.answer)
+	m.clusterSize = r.members
 }

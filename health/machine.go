@@ -78,6 +78,9 @@ type member struct {
 	hearsay bool
 	// streak counts the connections in a row that answered for ClusterID.
 	streak int
+	// clusterSize is how many members it lists, or 0 if it does not tell. It is asked only if sizeWanted.
+	clusterSize int
+	sizeWanted  bool
 	// roving is set once two connections have led to different members.
 	roving bool
 	// connectedAt and fruitless time the redials in search of a better member.
@@ -105,6 +108,7 @@ type member struct {
 	read   probeTrack
 	status probeTrack
 	ping   probeTrack
+	list   probeTrack
 	parole parole
 }
 

@@ -193,6 +193,10 @@ func (m *Monitor) conclude(now time.Time, e *Endpoint, a action, r report) {
 		m.machine.pingDone(now, e.member, r)
 		return
 	}
+	if a == probeList {
+		m.machine.listDone(now, e.member, r)
+		return
+	}
 	if a == probeStatus {
 		// The first estimate comes from here: a read may have waited for an election.
 		if r.answer == success && e.Latency() == 0 && !e.member.State.Out() {
@@ -235,7 +239,7 @@ func (m *Monitor) publish() {
 		m.revision.Store(0)
 	}
 	if m.onChange != nil {
-		m.onChange(next)
+		m.onChange(next.Clone())
 	}
 }
 

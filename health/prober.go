@@ -43,6 +43,8 @@ func (p *prober) send(ctx context.Context, conn grpc.ClientConnInterface, a acti
 		ask = askStatus
 	case probePing:
 		ask = askPing
+	case probeList:
+		ask = askList
 	}
 	sent := time.Now()
 	r, err := ask(metadata.NewOutgoingContext(ctx, md), conn)
@@ -82,6 +84,14 @@ func askStatus(ctx context.Context, conn grpc.ClientConnInterface) (report, erro
 		}, nil
 	case denied(err) || status.Code(err) == codes.Unimplemented:
 		return askUnprivileged(ctx, conn), err
+	}
+	return report{answer: refusal}, err
+}
+
+func askList(ctx context.Context, conn grpc.ClientConnInterface) (report, error) {
+	resp, err := pb.NewClusterClient(conn).MemberList(ctx, &pb.MemberListRequest{})
+	if err == nil || denied(err) || refusedAsLearner(err) || status.Code(err) == codes.Unimplemented {
+		return report{answer: success, members: len(resp.GetMembers())}, err
 	}
 	return report{answer: refusal}, err
 }

@@ -87,6 +87,8 @@ func (n *node) apply(verb string) bool {
 		n.statusDenied = true
 	case "other-cluster":
 		n.cluster = 2
+	case "wipe":
+		n.cluster, n.wiped = 2, true
 	case "own-cluster":
 		n.cluster = 1
 	case "hearsay":

@@ -31,6 +31,8 @@ const (
 	probeStatus
 	// probePing is a gRPC health check, which even a member with locked storage answers.
 	probePing
+	// probeList asks how many members the cluster has.
+	probeList
 	// redial replaces the member's connection.
 	redial
 )
@@ -93,6 +95,10 @@ func (c *machine) orders(now time.Time) (orders []order) {
 		if !m.status.inFlight && c.wantsStatus(now, m) && c.rested(now, &m.status) {
 			m.status.start(now)
 			orders = append(orders, order{m, probeStatus})
+		}
+		if m.sizeWanted && !m.list.inFlight && m.list.last != success && c.rested(now, &m.list) {
+			m.list.start(now)
+			orders = append(orders, order{m, probeList})
 		}
 		if !m.ping.inFlight && c.wantsPing(now, m) {
 			m.ping.start(now)

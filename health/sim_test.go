@@ -31,7 +31,7 @@ type node struct {
 	roundTrip   time.Duration
 	latency     latency
 
-	down, frozen, isolated, defragmenting, learner, statusDenied bool
+	down, frozen, isolated, defragmenting, learner, statusDenied, wiped bool
 }
 
 func (n *node) observe(took, ceiling time.Duration) {
@@ -164,6 +164,8 @@ func (s *sim) deliver(r *request) (done, news bool) {
 		s.machine.readDone(s.now, n.member, rep)
 	case r.action == probeStatus:
 		s.machine.statusDone(s.now, n.member, rep)
+	case r.action == probeList:
+		s.machine.listDone(s.now, n.member, rep)
 	default:
 		s.machine.pingDone(s.now, n.member, rep)
 	}
@@ -179,6 +181,10 @@ func (s *sim) answer(r *request) (report, bool) {
 		return report{}, false
 	case r.action == probePing:
 		return report{answer: refusal}, true
+	case r.action == probeList && n.wiped:
+		return report{answer: success, members: 1}, true
+	case r.action == probeList:
+		return report{answer: success, members: len(s.nodes)}, true
 	case n.defragmenting:
 		return report{}, false
 	case r.action == probeRead && n.learner:

@@ -11,6 +11,7 @@ package health
 
 import (
 	"fmt"
+	"slices"
 	"strings"
 	"time"
 )
@@ -149,4 +150,10 @@ func (s Snapshot) String() string {
 		}
 	}
 	return b.String()
+}
+
+// Clone returns a copy that shares no memory with s.
+func (s Snapshot) Clone() Snapshot {
+	s.Members = slices.Clone(s.Members)
+	return s
 }

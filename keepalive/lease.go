@@ -9,87 +9,91 @@ import (
 	"github.com/outrigger/outrigger/health"
 )
 
-// A renewal may take a sixth of the shortest TTL on its stream, within these bounds.
-// clientv3 renews at a third, which leaves room for three tries.
-const minRenewalWait, maxRenewalWait = 300 * time.Millisecond, 2 * time.Second
+const (
+	// A renewal may take a sixth of the shortest TTL on its stream, within these bounds.
+	// clientv3 renews at a third, which leaves room for three tries.
+	minRenewalWait, maxRenewalWait = 300 * time.Millisecond, 2 * time.Second
+	// renewalBacklog is about how long a renewal may queue in the server, where no urgent one can pass it.
+	renewalBacklog = 50 * time.Millisecond
+	// A leader that left a renewal unanswered is tried again after firstAbsence, and twice as late each time.
+	firstAbsence, maxAbsence = time.Second, 32 * time.Second
+)
 
-// leaseProtocol keeps the renewals that have no answer yet. etcd answers them one at
-// a time, in order, so only the oldest needs timing.
+// leaseProtocol gives the renewals their clock, and keeps them on the leader. etcd answers
+// them one at a time, so only the wait for the next answer needs timing.
 type leaseProtocol struct {
-	mailbox[pb.LeaseKeepAliveRequest, pb.LeaseKeepAliveResponse]
+	*renewals
+	pool *balancer.Pool
 
-	unanswered []renewal
-	// waitingSince is when the oldest became the oldest on this leg.
+	// waitingSince is when the wait for the next answer began.
 	waitingSince time.Time
 	shortestTTL  time.Duration
 	// timeouts counts the legs in a row that answered nothing.
 	timeouts int
 	timing   bool
-}
 
-// renewal is one request to etcd, which answers one or more of the caller's.
-type renewal struct {
-	id      int64
-	replies int
+	// term is the highest in any answer, and checkedTerm the highest that check has seen.
+	term, checkedTerm uint64
+	// shunnedLeader left a renewal unanswered, and is avoided for absence, until returnAt.
+	shunnedLeader *balancer.Conn
+	absence       time.Duration
+	returnAt      time.Time
 }
 
 func (p *leaseProtocol) box() *mailbox[pb.LeaseKeepAliveRequest, pb.LeaseKeepAliveResponse] {
 	return &p.mailbox
 }
 
-func (p *leaseProtocol) full(*pb.LeaseKeepAliveRequest) bool { return len(p.unanswered) >= maxPending }
+func (p *leaseProtocol) finished() bool { return p.unanswered() == 0 }
 
-func (p *leaseProtocol) finished() bool { return len(p.unanswered) == 0 }
-
-func (p *leaseProtocol) request(req *pb.LeaseKeepAliveRequest) { p.send(renewal{req.GetID(), 1}) }
-
-func (p *leaseProtocol) send(r renewal) {
-	if len(p.unanswered) == 0 {
-		p.waitingSince = time.Now()
+func (p *leaseProtocol) request(req *pb.LeaseKeepAliveRequest) {
+	now := time.Now()
+	if p.unanswered() == 0 {
+		p.waitingSince = now
 	}
-	p.unanswered = append(p.unanswered, r)
-	p.toServer = append(p.toServer, &pb.LeaseKeepAliveRequest{ID: r.id})
+	p.ask(now, req.GetID())
 }
 
-// begin sends each lease once, however often the caller has asked while it waited.
-func (p *leaseProtocol) begin(*leg) {
-	earlier, place := p.unanswered, map[int64]int{}
-	p.unanswered, p.toServer, p.timing = nil, nil, false
-	for _, r := range earlier {
-		if i, ok := place[r.id]; ok {
-			p.unanswered[i].replies += r.replies
-			continue
-		}
-		place[r.id] = len(p.unanswered)
-		p.send(r)
-	}
+func (p *leaseProtocol) begin(l *leg) {
+	p.waitingSince, p.timing = time.Now(), false
+	p.restart(renewalBacklog+2*l.conn.Latency(), l.member.Proxy)
 }
 
 func (*leaseProtocol) vet(*leg, *pb.LeaseKeepAliveResponse, func(func())) error { return nil }
 
 func (p *leaseProtocol) reply(resp *pb.LeaseKeepAliveResponse) error {
-	p.waitingSince, p.timeouts = time.Now(), 0
+	p.waitingSince, p.timeouts, p.term = time.Now(), 0, max(p.term, resp.GetHeader().GetRaftTerm())
 	if ttl := time.Duration(resp.GetTTL()) * time.Second; ttl > 0 && (p.shortestTTL == 0 || ttl < p.shortestTTL) {
 		p.shortestTTL = ttl
 	}
-	// A proxy may answer out of order.
-	for i, r := range p.unanswered {
-		if r.id == resp.GetID() {
-			copy(p.unanswered[1:], p.unanswered[:i])
-			popFront(&p.unanswered)
-			for range r.replies {
-				p.toCaller = append(p.toCaller, resp)
-			}
-			break
-		}
-	}
+	p.answer(p.waitingSince, resp)
 	return nil
 }
 
-func (p *leaseProtocol) wantsCheck() bool { return len(p.unanswered) > 0 && !p.timing }
+func (p *leaseProtocol) wantsCheck() bool {
+	return p.unanswered() > 0 && !p.timing || p.term > p.checkedTerm
+}
 
 func (p *leaseProtocol) check(now time.Time, l *leg, v *balancer.View) (wake time.Time, move string) {
-	if p.timing = len(p.unanswered) > 0; !p.timing {
+	if p.term > max(p.checkedTerm, v.Term) {
+		l.conn.Verify(now) // a client that only renews has no other way to learn who leads now
+	}
+	p.checkedTerm = p.term
+	if wake, move = p.checkAnswers(now, l, v); move != "" {
+		return now, move
+	}
+	leader := p.pool.Leader()
+	switch m, _ := v.Member(l.conn); {
+	case leader == nil || m.Role == health.RoleLeader:
+		return wake, ""
+	case leader == p.shunnedLeader && now.Before(p.returnAt):
+		return earliest(p.returnAt, wake), ""
+	}
+	return now, "returning to the leader"
+}
+
+func (p *leaseProtocol) checkAnswers(now time.Time, l *leg, v *balancer.View) (wake time.Time, move string) {
+	if p.timing = p.unanswered() > 0; !p.timing {
 		return time.Time{}, ""
 	}
 	if len(p.toCaller) > readAhead/2 {
@@ -113,5 +117,12 @@ func (p *leaseProtocol) check(now time.Time, l *leg, v *balancer.View) (wake tim
 	}
 	p.timeouts++
 	l.shunned = true
+	if l.conn == p.pool.Leader() {
+		if l.conn != p.shunnedLeader || now.Sub(p.returnAt) > maxAbsence {
+			p.absence = 0
+		}
+		p.absence = min(max(2*p.absence, firstAbsence), maxAbsence)
+		p.shunnedLeader, p.returnAt = l.conn, now.Add(p.absence)
+	}
 	return now, "a renewal got no answer in time"
 }

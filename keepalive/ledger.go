@@ -23,6 +23,16 @@ type ledger struct {
 	// awaiting lists the creates that the leg has yet to answer, in the order of its
 	// answers, and between them the cancels that may refer to one.
 	awaiting []step
+	// unasked lists those of the creates that have yet to be sent, and asked counts the rest.
+	unasked []*watch
+	asked   int
+	// lastID is the latest ID proposed on this leg.
+	lastID int64
+	// ordered is set once the leg's server has taken a proposed ID. Until then creates go one
+	// at a time: etcd's proxy ignores the IDs, and answers out of order.
+	ordered bool
+	// reordered is set for good if a server took the IDs and still broke the order.
+	reordered bool
 	// live holds the watches that run on this leg, by the server's ID.
 	live map[int64]*watch
 
@@ -31,6 +41,8 @@ type ledger struct {
 	// revision as it stood when this leg began.
 	latest *pb.ResponseHeader
 	floor  int64
+	// witness is the latest event that the caller has had.
+	witness witness
 	// handBack ends the stream when a resumed watch is refused. See [Config].
 	handBack bool
 }
@@ -56,6 +68,8 @@ type watch struct {
 	overlap bool
 	// shown is the highest revision in a header that the caller has had for this watch.
 	shown int64
+	// proposedID is the ID in the latest create that was sent.
+	proposedID int64
 
 	placement
 }
@@ -96,6 +110,7 @@ func (l *ledger) request(req *pb.WatchRequest) {
 func (l *ledger) restart(server serverTraits) {
 	earlier := l.awaiting
 	l.toServer, l.awaiting, l.server, l.floor = nil, nil, server, l.latest.GetRevision()
+	l.unasked, l.asked, l.lastID, l.ordered = nil, 0, 0, false
 	clear(l.live)
 	l.progress.restart()
 	for _, id := range slices.Sorted(maps.Keys(l.watches)) {
@@ -114,16 +129,26 @@ func (l *ledger) restart(server serverTraits) {
 	l.runCancels()
 }
 
-// place asks the leg for a watch. The server chooses its own ID, as etcd's proxy would anyway.
+// place asks the leg for a watch, as soon as its answer can be told from the others.
 func (l *ledger) place(w *watch) {
-	create := proto.CloneOf(w.request)
-	create.WatchId, create.StartRevision = 0, w.next
-	if w.overlap && w.next > 1 {
-		create.StartRevision--
+	w.placement = placement{}
+	l.awaiting, l.unasked = append(l.awaiting, step{create: w}), append(l.unasked, w)
+	l.ask()
+}
+
+func (l *ledger) ask() {
+	for len(l.unasked) > 0 && (l.ordered || l.asked == 0) {
+		w := popFront(&l.unasked)
+		l.asked++
+		l.lastID++
+		w.proposedID, w.asksBefore = l.lastID, l.progress.asks
+		create := proto.CloneOf(w.request)
+		create.WatchId, create.StartRevision = w.proposedID, w.next
+		if w.overlap && w.next > 1 {
+			create.StartRevision--
+		}
+		l.toServer = append(l.toServer, &pb.WatchRequest{RequestUnion: &pb.WatchRequest_CreateRequest{CreateRequest: create}})
 	}
-	w.placement = placement{asksBefore: l.progress.asks}
-	l.awaiting = append(l.awaiting, step{create: w})
-	l.toServer = append(l.toServer, &pb.WatchRequest{RequestUnion: &pb.WatchRequest_CreateRequest{CreateRequest: create}})
 }
 
 func (l *ledger) unplace(w *watch) {

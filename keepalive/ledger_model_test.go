@@ -50,6 +50,8 @@ type modelServer struct {
 	applied int64
 	// recklessProgress answers progress requests at once, as servers before 3.4.25 and 3.5.8 do.
 	recklessProgress bool
+	// ignoresIDs and reorders are what etcd's proxy does with creates.
+	ignoresIDs, reorders bool
 
 	inbox    []*pb.WatchRequest
 	watchers []*modelWatcher
@@ -102,6 +104,9 @@ func (s *modelServer) create(r *pb.WatchCreateRequest) {
 		return
 	}
 	w := &modelWatcher{id: s.nextID, request: r, next: r.StartRevision}
+	if !s.ignoresIDs && r.WatchId != 0 {
+		w.id = r.WatchId
+	}
 	if s.nextID++; w.next == 0 {
 		w.next = s.applied + 1
 	}
@@ -143,6 +148,9 @@ func (s *modelServer) notify() {
 func (s *modelServer) sendControl() {
 	if len(s.control) == 0 {
 		return
+	}
+	if s.reorders && len(s.control) > 1 && s.control[0].Created && s.control[1].Created && s.random.IntN(2) == 0 {
+		s.control[0], s.control[1] = s.control[1], s.control[0]
 	}
 	resp := popFront(&s.control)
 	s.wire = append(s.wire, resp)

@@ -25,6 +25,8 @@ type world struct {
 	server  *modelServer
 	// reckless makes every server of this world an old one.
 	reckless bool
+	// proxied makes every other one etcd's proxy.
+	proxied bool
 
 	// creates are the caller's requests that have had no reply, and seen its open watches.
 	creates    []*pb.WatchCreateRequest
@@ -62,6 +64,9 @@ func (w *world) breakLeg() {
 	w.server = &modelServer{
 		history: &w.history, random: w.random, applied: max(1, w.history.head()-w.random.Int64N(5)), recklessProgress: w.reckless,
 		early: map[int64][]*pb.WatchResponse{}, announced: map[int64]bool{},
+	}
+	if w.proxied && w.random.IntN(2) == 0 {
+		w.server.ignoresIDs, w.server.reorders = true, true
 	}
 	w.ledger.restart(serverTraits{orderedProgress: !w.reckless, keepsCompactedDeletes: !w.reckless})
 }
@@ -192,7 +197,7 @@ func (w *world) observeProgress(seen *seenWatch, revision int64, trusted bool) {
 func TestCallerSeesOneUnbrokenStream(t *testing.T) {
 	for seed := range uint64(1500) {
 		w := newWorld(t, seed)
-		w.reckless = seed%5 == 0
+		w.reckless, w.proxied = seed%5 == 0, seed%3 == 0
 		w.breakLeg()
 		breakOdds := 1 + int(seed%7)*3
 		for range 2000 {

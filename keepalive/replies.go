@@ -9,13 +9,15 @@ import (
 	"google.golang.org/grpc/status"
 )
 
-// reply takes a message from the leg. An error ends the caller's stream.
+// reply takes a message from the leg. An error other than [moveOn] ends the caller's stream.
 func (l *ledger) reply(resp *pb.WatchResponse) error {
 	if resp.Header == nil {
 		resp.Header = &pb.ResponseHeader{}
 	}
-	if err := l.note(resp.Header); err != nil {
-		return err
+	if !madeUp(resp) {
+		if err := l.note(resp.Header); err != nil {
+			return err
+		}
 	}
 	w := l.live[resp.GetWatchId()]
 	switch {
@@ -39,6 +41,12 @@ func (l *ledger) reply(resp *pb.WatchResponse) error {
 	return nil
 }
 
+// madeUp is true of the reply by which etcd's proxy joins a watch to another. Its revision
+// is only the one that the watch asked to start from, and may lie in the future.
+func madeUp(resp *pb.WatchResponse) bool {
+	return resp.GetCreated() && (resp.GetHeader().GetClusterId() == 0 || resp.GetHeader().GetRevision() == 0)
+}
+
 func (l *ledger) note(h *pb.ResponseHeader) error {
 	if h.GetClusterId() != 0 {
 		if l.latest.ClusterId != 0 && h.GetClusterId() != l.latest.ClusterId && len(l.watches) > 0 {
@@ -55,17 +63,24 @@ func (l *ledger) note(h *pb.ResponseHeader) error {
 }
 
 // forgetHistory lets a stream that has no watch carry on in a new history.
-func (l *ledger) forgetHistory() { l.latest, l.floor = &pb.ResponseHeader{}, 0 }
+func (l *ledger) forgetHistory() { l.latest, l.floor, l.witness = &pb.ResponseHeader{}, 0, witness{} }
 
 func (l *ledger) created(resp *pb.WatchResponse) error {
 	if len(l.awaiting) == 0 {
 		return nil
 	}
+	if l.ordered && !resp.GetCanceled() && resp.GetWatchId() != l.awaiting[0].create.proposedID {
+		l.reordered = true
+		return moveOn{}
+	}
 	w := popFront(&l.awaiting).create
+	l.asked--
+	defer l.ask()
 	defer l.runCancels()
 	if resp.GetCanceled() {
 		return l.refused(w, resp)
 	}
+	l.ordered = resp.GetWatchId() == w.proposedID && !l.reordered
 	w.placed, w.serverID, w.createdAt = true, resp.GetWatchId(), resp.Header.Revision
 	l.live[w.serverID] = w
 	switch {
@@ -148,8 +163,10 @@ func (l *ledger) deliver(w *watch, last *pb.WatchResponse) {
 			l.show(w, piece)
 		}
 	}
+	fragmented := len(w.fragments) > 0
 	w.fragments = nil
 	if tail != nil {
+		l.witness.take(w.request, tail.Events, fragmented)
 		tail.Fragment = false
 		w.advance(tail.Events[len(tail.Events)-1].GetKv().GetModRevision())
 	}

@@ -14,18 +14,28 @@ import (
 
 	"github.com/outrigger/outrigger/balancer"
 	"github.com/outrigger/outrigger/health"
+	"github.com/outrigger/outrigger/retry"
 )
 
 // restarted is a stream of replies to one request. It starts again on another member
-// until the caller has had a message; two members' replies cannot be spliced.
+// until the caller has had a message; two members' replies cannot be spliced. If the
+// request is a write, it starts again only on proof that it did not run.
 type restarted struct {
 	journey
 	done      func(error)
 	request   any
+	writes    bool
 	leg       *leg
 	committed atomic.Bool
 	// err is what ended the stream.
 	err error
+}
+
+func newRestarted(j journey) *restarted {
+	s := &restarted{journey: j}
+	s.done = s.own()
+	context.AfterFunc(s.ctx, func() { s.done(s.ended()) }) // the caller need not read to the end
+	return s
 }
 
 func (s *restarted) SendMsg(m any) error {
@@ -36,7 +46,11 @@ func (s *restarted) SendMsg(m any) error {
 	if message, ok := m.(proto.Message); ok {
 		s.request = proto.Clone(message)
 	}
-	if r, ok := s.request.(*pb.RangeRequest); ok {
+	s.writes = retry.IsWrite(s.method, m)
+	if s.route.Need != balancer.Stream { // a watch's own read keeps to the watch's member
+		s.route.Need = retry.NeedOf(s.method, m)
+	}
+	if r, ok := s.request.(*pb.RangeRequest); ok && s.method == pb.KV_RangeStream_FullMethodName {
 		// The revision comes last, too late to turn a stale answer away.
 		if r.Serializable = r.Serializable && !s.caller.MonotonicReads(); !r.Serializable {
 			s.route.Need = balancer.Read
@@ -44,9 +58,17 @@ func (s *restarted) SendMsg(m any) error {
 	}
 	err := s.begin()
 	if err != nil {
+		err = s.stamp(err, retry.NotApplied)
 		s.done(err)
 	}
 	return err
+}
+
+func (s *restarted) stamp(err error, outcome retry.Outcome) error {
+	if !s.writes || err == nil {
+		return err
+	}
+	return retry.Stamp(err, outcome)
 }
 
 func (s *restarted) begin() error {
@@ -59,7 +81,9 @@ func (s *restarted) begin() error {
 		return err
 	}
 	s.leg = l
-	s.pool.Go(func() { s.supervise(l) })
+	if !s.writes && s.route.Need != balancer.Named {
+		s.pool.Go(func() { s.supervise(l) })
+	}
 	return l.CloseSend()
 }
 
@@ -97,15 +121,22 @@ func (s *restarted) RecvMsg(m any) error {
 		}
 		if err == nil {
 			s.committed.Store(true)
+			if !s.desc.ServerStreams { // nobody will ask for a second message
+				s.err = io.EOF
+				s.done(nil)
+			}
 			return nil
 		}
 		s.leg.cancel(nil)
 		switch {
 		case err == io.EOF:
+		case s.writes && (s.committed.Load() || s.caller.Judge(s.method, s.request, s.opts, err).Outcome != retry.NotApplied):
+			err = s.stamp(err, retry.Unknown)
 		case !s.committed.Load():
 			if err = s.recover(s.leg, err); err == nil {
 				err = s.begin()
 			}
+			err = s.stamp(err, retry.NotApplied)
 		case errors.As(context.Cause(s.leg.ctx), &moveOn{}):
 			err = status.Errorf(codes.Unavailable, "outrigger: %s failed in the middle of the stream", s.leg.conn.Name())
 		case s.ended() != nil:

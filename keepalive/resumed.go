@@ -2,6 +2,7 @@ package keepalive
 
 import (
 	"context"
+	"errors"
 	"io"
 	"sync"
 	"time"
@@ -167,7 +168,9 @@ func (s *resumed[Req, Resp, P]) read(l *leg) error {
 		s.settle()
 		room = err == nil && s.awaitRoom(l)
 		s.mu.Unlock()
-		if err != nil {
+		if _, moving := errors.AsType[moveOn](err); moving {
+			return err
+		} else if err != nil {
 			return final{err}
 		}
 		s.failures, s.refusals = 0, 0

@@ -24,8 +24,9 @@ import (
 	"github.com/outrigger/outrigger/retry"
 )
 
-// Pings returns HTTP/2 ping settings that etcd's enforcement policy accepts. They
-// are a backstop that clears away dead connections; probes find failures far sooner.
+// Pings returns HTTP/2 ping settings that etcd's enforcement policy accepts. Failover does
+// not need them. A ping that times out ends every call on its connection, which is unsafe
+// for a Lock or Campaign that waits there.
 func Pings() grpckeepalive.ClientParameters {
 	return grpckeepalive.ClientParameters{Time: 30 * time.Second, Timeout: 10 * time.Second}
 }
@@ -48,7 +49,6 @@ type Streams struct {
 	cc     *grpc.ClientConn
 	pool   *balancer.Pool
 	caller *retry.Caller
-	kv     pb.KVClient
 	cfg    Config
 
 	watchStreams atomic.Int64
@@ -56,7 +56,7 @@ type Streams struct {
 
 // NewStreams returns the streams of cc, whose unary calls go through caller.
 func NewStreams(cc *grpc.ClientConn, caller *retry.Caller, cfg Config) *Streams {
-	return &Streams{cc: cc, pool: caller.Pool(), caller: caller, kv: pb.NewKVClient(cc), cfg: cfg}
+	return &Streams{cc: cc, pool: caller.Pool(), caller: caller, cfg: cfg}
 }
 
 // Open starts a stream, using streamer for each of its legs.
@@ -68,11 +68,8 @@ func (s *Streams) Open(ctx context.Context, desc *grpc.StreamDesc, method string
 		return s.openWatch(j)
 	case method == pb.Lease_LeaseKeepAlive_FullMethodName:
 		return openLease(j)
-	case !desc.ClientStreams:
-		stream := &restarted{journey: j}
-		stream.done = stream.own()
-		context.AfterFunc(stream.ctx, func() { stream.done(stream.ended()) }) // the caller need not read to the end
-		return stream, nil
+	case !desc.ClientStreams || retry.TakesOneRequest(method):
+		return newRestarted(j), nil
 	}
 	conn, err := s.pool.Await(ctx, j.route)
 	if err != nil {
@@ -84,8 +81,7 @@ func (s *Streams) Open(ctx context.Context, desc *grpc.StreamDesc, method string
 func (s *Streams) openWatch(j journey) (grpc.ClientStream, error) {
 	j.route.Need, j.route.Group = balancer.Stream, uint64(s.watchStreams.Add(1)-1)/streamsPerMember
 	stream := &resumed[pb.WatchRequest, pb.WatchResponse, *pb.WatchResponse]{
-		journey:  j,
-		protocol: &watchProtocol{ledger: newLedger(s.cfg.HandBackRefusals), streams: s},
+		journey: j,
 		handOver: func(to, from *pb.WatchResponse) {
 			to.Header, to.WatchId, to.Events, to.Fragment = from.Header, from.WatchId, from.Events, from.Fragment
 			to.Created, to.Canceled, to.CancelReason, to.CompactRevision = from.Created, from.Canceled, from.CancelReason, from.CompactRevision
@@ -93,18 +89,19 @@ func (s *Streams) openWatch(j journey) (grpc.ClientStream, error) {
 		},
 	}
 	done := stream.own()
+	stream.protocol = &watchProtocol{ledger: newLedger(s.cfg.HandBackRefusals), journey: &stream.journey}
 	if err := stream.start(func(err error) { s.watchStreams.Add(-1); done(err) }); err != nil {
 		return nil, err
 	}
 	return stream, nil
 }
 
-// openLease routes like a write: the leader serves every renewal anyway.
+// openLease goes to the leader under every policy. A follower forwards renewals one at a time.
 func openLease(j journey) (grpc.ClientStream, error) {
-	j.route.Need = balancer.Write
+	j.route.Need, j.route.PreferLeader = balancer.Write, true
 	stream := &resumed[pb.LeaseKeepAliveRequest, pb.LeaseKeepAliveResponse, *pb.LeaseKeepAliveResponse]{
 		journey:  j,
-		protocol: &leaseProtocol{},
+		protocol: &leaseProtocol{renewals: newRenewals(), pool: j.pool},
 		handOver: func(to, from *pb.LeaseKeepAliveResponse) { to.Header, to.ID, to.TTL = from.Header, from.ID, from.TTL },
 	}
 	if err := stream.start(stream.own()); err != nil {

@@ -1,7 +1,6 @@
 package keepalive
 
 import (
-	"context"
 	"math/rand/v2"
 	"strings"
 	"time"
@@ -14,15 +13,6 @@ import (
 	"github.com/outrigger/outrigger/balancer"
 	"github.com/outrigger/outrigger/health"
 	"github.com/outrigger/outrigger/retry"
-)
-
-// These end all watches of a stream. The watcher's copy of the data is then wrong,
-// and it has to read afresh.
-var (
-	// ErrHistoryRewound means that the cluster no longer has revisions that it had reported.
-	ErrHistoryRewound = status.Error(codes.FailedPrecondition, "outrigger: the cluster's history went back, as after a restore from a snapshot")
-	// ErrClusterChanged means that the endpoints now belong to a cluster with another ID.
-	ErrClusterChanged = status.Error(codes.FailedPrecondition, "outrigger: the endpoints now belong to another cluster, as after a restore from a snapshot")
 )
 
 const (
@@ -38,7 +28,7 @@ const (
 // watchProtocol gives the ledger its clock, and makes the calls that it cannot.
 type watchProtocol struct {
 	*ledger
-	streams *Streams
+	journey *journey
 
 	refreshAt, retryAt, returnAt time.Time
 
@@ -78,7 +68,7 @@ func (p *watchProtocol) check(now time.Time, l *leg, v *balancer.View) (wake tim
 	if due(now, &p.retryAt, p.progress.owed > 0, progressRetry) {
 		p.retryProgress()
 	}
-	home := p.streams.pool.Choose(l.home())
+	home := p.journey.pool.Choose(l.home())
 	if due(now, &p.returnAt, v.Quorum == health.Proven && home != nil && home != l.conn, minReturn+rand.N(maxReturn-minReturn)) {
 		return now, "spreading streams over the members"
 	}
@@ -109,75 +99,19 @@ func (p *watchProtocol) vet(l *leg, resp *pb.WatchResponse, locked func(func()))
 	if !resp.GetCreated() {
 		return nil
 	}
-	var seen *pb.ResponseHeader
-	var key []byte
 	var lastAwaited bool
-	locked(func() {
-		if len(p.awaiting) > 0 {
-			seen, key = &pb.ResponseHeader{Revision: p.floor, RaftTerm: p.latest.RaftTerm}, p.awaiting[0].create.request.GetKey()
-			lastAwaited = len(p.awaiting) == 1
-		}
-	})
+	locked(func() { lastAwaited = len(p.awaiting) == 1 })
 	var err error
 	if resp.GetCanceled() {
 		err = p.vetRefusal(l, resp)
 	} else {
-		err = p.vetHistory(l, resp, seen, key, locked)
+		err = p.vetHistory(l, resp, locked)
 	}
 	if err == nil && lastAwaited {
 		// Creates that waited together share one verdict on the login. Later ones get their own.
 		p.refusals, p.loginFailure = 0, nil
 	}
 	return err
-}
-
-// vetHistory ends the stream if the cluster, and not just this member, is behind what was seen.
-func (p *watchProtocol) vetHistory(l *leg, resp *pb.WatchResponse, seen *pb.ResponseHeader, key []byte, locked func(func())) error {
-	h := resp.GetHeader()
-	// etcd's proxy leaves the revision out when a watch from "now" joins another.
-	undated := h.GetRevision() == 0
-	if seen == nil || !undated && (p.historyChecked || !behind(h, seen)) {
-		return nil
-	}
-	// The member may just lag. A linearizable read cannot.
-	present, err := p.readPresent(l.ctx, key)
-	if status.Code(err) == codes.PermissionDenied {
-		// This member has yet to hear of a revocation, which must end one watch and not the stream.
-		err = status.Error(codes.Unavailable, "outrigger: the member's permissions are out of date")
-	}
-	if err != nil {
-		return moveOn{err}
-	}
-	if p.historyChecked = true; undated {
-		resp.Header = present
-	}
-	if !behind(present, seen) {
-		return nil
-	}
-	locked(func() {
-		switch {
-		case len(p.watches) == 0:
-			p.forgetHistory()
-		case present.GetClusterId() != p.latest.GetClusterId():
-			err = final{ErrClusterChanged}
-		default:
-			err = final{ErrHistoryRewound}
-		}
-	})
-	return err
-}
-
-func behind(h, seen *pb.ResponseHeader) bool {
-	return h.GetRevision() < seen.GetRevision() || h.GetRaftTerm() != 0 && h.GetRaftTerm() < seen.GetRaftTerm()
-}
-
-// readPresent reads a key that is being watched, which the user is sure to be allowed.
-func (p *watchProtocol) readPresent(ctx context.Context, key []byte) (*pb.ResponseHeader, error) {
-	if len(key) == 0 {
-		key = []byte{0}
-	}
-	resp, err := p.streams.kv.Range(ctx, &pb.RangeRequest{Key: key, CountOnly: true})
-	return resp.GetHeader(), err
 }
 
 // vetRefusal renews an expired token. A stream's token is fixed when it opens, so that
@@ -190,7 +124,7 @@ func (p *watchProtocol) vetRefusal(l *leg, resp *pb.WatchResponse) error {
 	}
 	if p.loginFailure == nil {
 		p.refusals++
-		err := p.streams.caller.LogIn(l.ctx, l.token, cause, p.refusals)
+		err := p.journey.caller.LogIn(l.ctx, l.token, cause, p.refusals)
 		if err == nil || retry.RuleFor(err).Action == retry.FailOver {
 			return moveOn{}
 		}

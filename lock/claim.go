@@ -129,6 +129,9 @@ func (c *claim) win(ctx context.Context, value string, queue bool) error {
 	if err != nil {
 		return err
 	}
+	if ahead != "" && !queue {
+		return ErrLocked
+	}
 	c.watchTimer = time.AfterFunc(watchOwnKeyAfter, func() { c.session.spawn(c.watchOwnKey) })
 	for ahead != "" {
 		if ahead, err = c.awaitDeparture(ctx, ahead); err != nil {
@@ -147,7 +150,7 @@ func (c *claim) win(ctx context.Context, value string, queue bool) error {
 func (c *claim) begin() bool {
 	c.session.mu.Lock()
 	defer c.session.mu.Unlock()
-	if c.holding = time.Until(c.lease.until) > c.session.ttl/2; c.holding {
+	if c.holding = time.Until(c.lease.until) > c.lease.ttl/2; c.holding {
 		c.tenure.extend(c.lease.until)
 	}
 	return c.holding

@@ -3,7 +3,9 @@ package lock
 import (
 	"context"
 	"iter"
+	"slices"
 
+	"go.etcd.io/etcd/api/v3/mvccpb"
 	clientv3 "go.etcd.io/etcd/client/v3"
 
 	"github.com/outrigger/outrigger/internal/wait"
@@ -45,7 +47,7 @@ func Observe(ctx context.Context, cli *clientv3.Client, name string) iter.Seq2[L
 		}
 		var last *Leader
 		for {
-			resp, err := cli.Get(ctx, name+"/", clientv3.WithFirstCreate()...)
+			leader, revision, err := readLeader(ctx, cli, name+"/")
 			if err != nil && cli.Ctx().Err() != nil {
 				err = ErrClosed
 			}
@@ -56,16 +58,43 @@ func Observe(ctx context.Context, cli *clientv3.Client, name string) iter.Seq2[L
 				yield(Leader{}, err)
 				return
 			}
-			var leader Leader
-			for _, kv := range resp.Kvs {
-				leader = Leader{Key: string(kv.GetKey()), Value: string(kv.GetValue()), Token: Token(kv.GetCreateRevision())}
-			}
 			if (last == nil || *last != leader) && !yield(leader, nil) {
 				return
 			}
 			last = &leader
-			awaitChange(ctx, cli, name, leader, resp.Header.GetRevision())
+			awaitChange(ctx, cli, name, leader, revision)
 		}
+	}
+}
+
+// readLeader returns the leader as of a revision.
+func readLeader(ctx context.Context, cli *clientv3.Client, prefix string) (Leader, int64, error) {
+	for {
+		var revision int64
+		var valueless bool
+		kv, err := findFirst(prefix, func(limit int64) ([]*mvccpb.KeyValue, error) {
+			opts := append(clientv3.WithFirstCreate(), clientv3.WithLimit(limit))
+			if valueless = limit == 0; valueless {
+				opts = append(opts, clientv3.WithKeysOnly())
+			}
+			resp, err := cli.Get(ctx, prefix, opts...)
+			if err != nil {
+				return nil, err
+			}
+			revision = resp.Header.GetRevision()
+			return resp.Kvs, nil
+		})
+		if err == nil && kv != nil && valueless {
+			resp, err := cli.Get(ctx, string(kv.GetKey()))
+			if err != nil {
+				return Leader{}, 0, err
+			}
+			if len(resp.Kvs) == 0 || resp.Kvs[0].GetCreateRevision() != kv.GetCreateRevision() {
+				continue
+			}
+			kv, revision = resp.Kvs[0], resp.Header.GetRevision()
+		}
+		return Leader{Key: string(kv.GetKey()), Value: string(kv.GetValue()), Token: Token(kv.GetCreateRevision())}, revision, err
 	}
 }
 
@@ -77,7 +106,10 @@ func awaitChange(ctx context.Context, cli *clientv3.Client, name string, leader 
 	if key == "" {
 		key, opts = name+"/", append(opts, clientv3.WithPrefix())
 	}
-	if resp := <-cli.Watch(ctx, key, opts...); len(resp.Events) == 0 {
-		_ = wait.For(ctx, retryPause) // the watch failed
+	for resp := range cli.Watch(ctx, key, opts...) {
+		if slices.ContainsFunc(resp.Events, func(e *clientv3.Event) bool { return inQueue(name+"/", e.Kv) }) {
+			return
+		}
 	}
+	_ = wait.For(ctx, retryPause) // the watch failed
 }

@@ -31,12 +31,15 @@ func (h *Held) Key() string { return h.claim.key }
 // is [ErrExpired], [ErrLost], [ErrReleased] or [ErrClosed].
 func (h *Held) Context() context.Context { return h.claim.tenure }
 
-// Guard returns a comparison that holds only as long as no later holder can exist.
+// Guard returns a comparison that holds only as long as no later holder can exist. etcd
+// judges it on a member's own, possibly stale, state unless the Txn has a write or a
+// linearizable read in some branch. [Held.Txn] sees to that.
 func (h *Held) Guard() clientv3.Cmp { return h.claim.guard() }
 
 // Txn runs ops if the lock is still held, and otherwise returns [ErrLost].
 func (h *Held) Txn(ctx context.Context, ops ...clientv3.Op) (*clientv3.TxnResponse, error) {
-	resp, err := h.claim.session.cli.Txn(ctx).If(h.Guard()).Then(ops...).Commit()
+	// The read makes the Txn linearizable whatever ops are.
+	resp, err := h.claim.session.cli.Txn(ctx).If(h.Guard()).Then(ops...).Else(clientv3.OpGet(h.Key(), clientv3.WithCountOnly())).Commit()
 	if err == nil && !resp.Succeeded {
 		h.claim.tenure.end(ErrLost)
 		return nil, ErrLost

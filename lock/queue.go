@@ -1,9 +1,11 @@
 package lock
 
 import (
+	"bytes"
 	"context"
 	"errors"
 
+	"go.etcd.io/etcd/api/v3/mvccpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
 
@@ -12,13 +14,16 @@ import (
 )
 
 // enqueue creates the key, or finds it if an earlier try did. It returns the key just ahead, if any.
+// Without queue it creates none where it can tell at once that the lock is taken.
 func (c *claim) enqueue(ctx context.Context, value string, queue bool) (ahead string, err error) {
 	vacant := clientv3.Compare(clientv3.CreateRevision(c.key), "=", 0)
-	ops := []clientv3.Op{c.lastBefore(0), clientv3.OpPut(c.key, value, clientv3.WithLease(c.lease.id))}
+	ops := []clientv3.Op{c.before(0, 1), clientv3.OpPut(c.key, value, clientv3.WithLease(c.lease.id))}
+	otherwise := []clientv3.Op{clientv3.OpGet(c.key)}
 	if !queue {
-		vacant, ops = clientv3.Compare(clientv3.CreateRevision(c.prefix), "=", 0).WithPrefix(), ops[1:]
+		vacant = clientv3.Compare(clientv3.CreateRevision(c.prefix), "=", 0).WithPrefix()
+		ops, otherwise = ops[1:], append(otherwise, ops[0])
 	}
-	resp, err := c.session.cli.Txn(ctx).If(vacant).Then(ops...).Else(clientv3.OpGet(c.key)).Commit()
+	resp, err := c.session.cli.Txn(ctx).If(vacant).Then(ops...).Else(otherwise...).Commit()
 	switch {
 	case errors.Is(err, rpctypes.ErrLeaseNotFound):
 		c.lease.end(ErrLost)
@@ -28,26 +33,53 @@ func (c *claim) enqueue(ctx context.Context, value string, queue bool) (ahead st
 			c.retireLease()
 		}
 		return "", err
+	}
+	found := resp.Responses[0].GetResponseRange().GetKvs()
+	switch {
 	case resp.Succeeded:
 		c.token = Token(resp.Header.GetRevision())
-		return firstKey(resp), nil
-	case firstKey(resp) == "":
+		if first := firstIn(c.prefix, found); first != nil || len(found) == 0 {
+			return string(first.GetKey()), nil
+		}
+	case len(found) > 0:
+		c.token = Token(found[0].GetCreateRevision())
+	case firstIn(c.prefix, resp.Responses[1].GetResponseRange().GetKvs()) != nil:
 		return "", ErrLocked
+	default:
+		return c.enqueue(ctx, value, true)
 	}
-	c.token = Token(resp.Responses[0].GetResponseRange().GetKvs()[0].GetCreateRevision())
 	return c.ahead(ctx)
 }
 
-// lastBefore reads the newest key in the queue that is older than token, or than all if that is 0.
-func (c *claim) lastBefore(token Token) clientv3.Op {
-	return clientv3.OpGet(c.prefix, append(clientv3.WithLastCreate(), clientv3.WithMaxCreateRev(max(int64(token)-1, 0)), clientv3.WithKeysOnly())...)
+// before reads up to limit keys under the prefix that are older than token, newest first. 0 is no bound.
+func (c *claim) before(token Token, limit int64) clientv3.Op {
+	return clientv3.OpGet(c.prefix, clientv3.WithPrefix(), clientv3.WithKeysOnly(), clientv3.WithLimit(limit),
+		clientv3.WithSort(clientv3.SortByCreateRevision, clientv3.SortDescend), clientv3.WithMaxCreateRev(max(int64(token)-1, 0)))
 }
 
-func firstKey(resp *clientv3.TxnResponse) string {
-	if kvs := resp.Responses[0].GetResponseRange().GetKvs(); len(kvs) > 0 {
-		return string(kvs[0].GetKey())
+// inQueue tells a lock's own keys from those of a lock with a longer name, which sort among them.
+func inQueue(prefix string, kv *mvccpb.KeyValue) bool {
+	return !bytes.ContainsRune(bytes.TrimPrefix(kv.GetKey(), []byte(prefix)), '/')
+}
+
+// firstIn returns the first of kvs that is in the queue, or nil.
+func firstIn(prefix string, kvs []*mvccpb.KeyValue) *mvccpb.KeyValue {
+	for _, kv := range kvs {
+		if inQueue(prefix, kv) {
+			return kv
+		}
 	}
-	return ""
+	return nil
+}
+
+// findFirst returns the first key in the queue that read yields, or nil. It reads them all
+// only if the very first is another lock's.
+func findFirst(prefix string, read func(limit int64) ([]*mvccpb.KeyValue, error)) (*mvccpb.KeyValue, error) {
+	kvs, err := read(1)
+	if err == nil && len(kvs) > 0 && !inQueue(prefix, kvs[0]) {
+		kvs, err = read(0)
+	}
+	return firstIn(prefix, kvs), err
 }
 
 func (c *claim) guard() clientv3.Cmp {
@@ -57,15 +89,22 @@ func (c *claim) guard() clientv3.Cmp {
 // ahead returns the key just ahead in the queue, in one step with the check that the
 // claim's own is still there. A waiter whose lease has died thus never wins.
 func (c *claim) ahead(ctx context.Context) (string, error) {
-	resp, err := c.session.cli.Txn(ctx).If(c.guard()).Then(c.lastBefore(c.token)).Commit()
+	kv, err := findFirst(c.prefix, func(limit int64) ([]*mvccpb.KeyValue, error) {
+		return c.readGuarded(ctx, c.before(c.token, limit))
+	})
+	return string(kv.GetKey()), err
+}
+
+func (c *claim) readGuarded(ctx context.Context, read clientv3.Op) ([]*mvccpb.KeyValue, error) {
+	resp, err := c.session.cli.Txn(ctx).If(c.guard()).Then(read).Commit()
 	switch {
 	case err != nil:
-		return "", err
+		return nil, err
 	case !resp.Succeeded:
 		c.tenure.end(ErrLost)
-		return "", ErrLost
+		return nil, ErrLost
 	}
-	return firstKey(resp), nil
+	return resp.Responses[0].GetResponseRange().GetKvs(), nil
 }
 
 // awaitDeparture watches one key alone, so that a release wakes one waiter. It returns
@@ -106,7 +145,7 @@ func (c *claim) watchOwnKey() {
 	ctx := c.tenure.Context
 	gone := func() (bool, error) {
 		return false, c.session.persist(ctx, func(ctx context.Context) error {
-			_, err := c.ahead(ctx)
+			_, err := c.readGuarded(ctx, clientv3.OpGet(c.key, clientv3.WithCountOnly()))
 			return err
 		})
 	}

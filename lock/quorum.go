@@ -121,10 +121,11 @@ func (h *QuorumHeld) acquire(ctx context.Context) error {
 	for _, s := range taken {
 		h.token = max(h.token, s.token+1)
 	}
-	if _, err = h.onMajority(ctx, h.storeToken); err != nil {
+	stored, err := h.onMajority(ctx, h.storeToken)
+	if err != nil {
 		return err
 	}
-	if h.tenure.extend(validUntil(start, h.quorum.cfg.TTL)); h.tenure.Err() != nil {
+	if h.tenure.extend(validUntil(start, shortestTTL(stored))); h.tenure.Err() != nil {
 		return fmt.Errorf("%w within the TTL", ErrNoMajority)
 	}
 	return nil
@@ -137,6 +138,7 @@ func (h *QuorumHeld) take(ctx context.Context, s *seat) error {
 		return err
 	}
 	s.lease = grant.ID
+	s.ttl.Store(int64(granted(h.quorum.cfg.TTL, grant.TTL)))
 	if err := h.quorum.roster.note(s.number, grant.GetClusterId()); err != nil {
 		return err
 	}

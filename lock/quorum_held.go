@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	clientv3 "go.etcd.io/etcd/client/v3"
@@ -35,6 +36,16 @@ type seat struct {
 	taken   bool
 	// token is the highest that the cluster knew.
 	token Token
+	// ttl is the time.Duration that the latest reply granted. It alone changes later.
+	ttl atomic.Int64
+}
+
+func shortestTTL(seats []*seat) time.Duration {
+	shortest := seats[0].ttl.Load()
+	for _, s := range seats {
+		shortest = min(shortest, s.ttl.Load())
+	}
+	return time.Duration(shortest)
 }
 
 // Token returns the hold's fencing token.
@@ -44,7 +55,8 @@ func (h *QuorumHeld) Token() Token { return h.token }
 // [ErrExpired] or [ErrReleased].
 func (h *QuorumHeld) Context() context.Context { return h.tenure }
 
-// Extend restarts the TTL on a majority. If it fails, the hold lasts as long as it would have.
+// Extend restarts the TTL on a majority. If it fails, the hold lasts as long as it would have,
+// unless a cluster has answered that less is left.
 func (h *QuorumHeld) Extend(ctx context.Context) error {
 	h.mu.Lock()
 	h.extensions--
@@ -54,11 +66,20 @@ func (h *QuorumHeld) Extend(ctx context.Context) error {
 		return ErrExtensionLimit
 	}
 	start := time.Now()
-	_, err := h.onMajority(ctx, func(ctx context.Context, s *seat) error {
+	renewed, err := h.onMajority(ctx, func(ctx context.Context, s *seat) error {
 		if <-s.settled; !s.taken {
 			return ErrLost
 		}
-		read, err := renew(ctx, s.cli, s.lease, h.ownerKey)
+		renewal, err := s.cli.KeepAliveOnce(ctx, s.lease)
+		if err != nil {
+			return err
+		}
+		ttl := granted(h.quorum.cfg.TTL, renewal.TTL)
+		s.ttl.Store(int64(ttl))
+		if ttl < h.quorum.cfg.TTL {
+			h.tenure.shorten(validUntil(start, ttl))
+		}
+		read, err := confirm(ctx, s.cli, renewal, h.ownerKey)
 		if err == nil && (len(read.Kvs) == 0 || string(read.Kvs[0].GetValue()) != h.owner) {
 			return ErrLost
 		}
@@ -67,7 +88,7 @@ func (h *QuorumHeld) Extend(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	h.tenure.extend(validUntil(start, h.quorum.cfg.TTL))
+	h.tenure.extend(validUntil(start, shortestTTL(renewed)))
 	return context.Cause(h.tenure)
 }
 

@@ -49,7 +49,9 @@ type lease struct {
 	end context.CancelCauseFunc
 
 	// The rest is guarded by Session.mu.
-	until  time.Time
+	until time.Time
+	// ttl is what the latest reply granted.
+	ttl    time.Duration
 	claims map[*claim]struct{}
 	// numbered counts the key numbers made, and free lists those not in use. They are
 	// reused because etcd walks every key ever deleted under a prefix, until a compaction.
@@ -158,7 +160,8 @@ func (s *Session) grant(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	l := &lease{id: resp.ID, until: validUntil(sent, s.ttl), claims: map[*claim]struct{}{}}
+	ttl := granted(s.ttl, resp.TTL)
+	l := &lease{id: resp.ID, ttl: ttl, until: validUntil(sent, ttl), claims: map[*claim]struct{}{}}
 	l.ctx, l.end = context.WithCancelCause(s.ctx)
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -172,10 +175,11 @@ func (s *Session) grant(ctx context.Context) error {
 
 // keep renews a lease for as long as it is wanted, and then revokes it.
 func (s *Session) keep(l *lease) {
-	for interval := s.ttl / 4; wait.For(l.ctx, interval) == nil; {
+	for interval := s.renewalInterval(l); wait.For(l.ctx, interval) == nil; {
 		ctx, cancel := context.WithTimeout(l.ctx, s.ttl/3)
-		if interval = s.ttl / 4; s.renew(ctx, l) != nil {
-			interval = retryPause
+		interval = retryPause
+		if s.renew(ctx, l) == nil {
+			interval = s.renewalInterval(l)
 		}
 		cancel()
 	}
@@ -192,8 +196,14 @@ func (s *Session) keep(l *lease) {
 	}
 }
 
+func (s *Session) renewalInterval(l *lease) time.Duration {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return max(l.ttl/4, retryPause)
+}
+
 // renew extends the lease, and the tenure of each of its holders.
-func (s *Session) renew(ctx context.Context, l *lease) (err error) {
+func (s *Session) renew(ctx context.Context, l *lease) error {
 	var witness string
 	s.mu.Lock()
 	for c := range l.claims {
@@ -203,21 +213,26 @@ func (s *Session) renew(ctx context.Context, l *lease) (err error) {
 	s.mu.Unlock()
 
 	sent := time.Now()
-	if witness == "" {
-		_, err = s.cli.KeepAliveOnce(ctx, l.id)
-	} else {
-		_, err = renew(ctx, s.cli, l.id, witness)
-	}
+	renewal, err := s.cli.KeepAliveOnce(ctx, l.id)
 	if errors.Is(err, rpctypes.ErrLeaseNotFound) {
 		l.end(ErrLost)
 		return ErrLost
 	}
-	if err != nil || witness == "" {
+	if err != nil {
+		return err
+	}
+	ttl := granted(s.ttl, renewal.TTL)
+	until := validUntil(sent, ttl)
+	s.shorten(l, ttl, until)
+	if witness == "" {
+		return nil
+	}
+	if _, err := confirm(ctx, s.cli, renewal, witness); err != nil {
 		return err
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if until := validUntil(sent, s.ttl); until.After(l.until) {
+	if until.After(l.until) {
 		l.until = until
 	}
 	for c := range l.claims {
@@ -226,4 +241,18 @@ func (s *Session) renew(ctx context.Context, l *lease) (err error) {
 		}
 	}
 	return nil
+}
+
+// shorten takes a renewal that grants less than was asked at its word, confirmed or not.
+func (s *Session) shorten(l *lease, ttl time.Duration, until time.Time) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	l.ttl = ttl
+	if ttl == s.ttl || until.After(l.until) {
+		return
+	}
+	l.until = until
+	for c := range l.claims {
+		c.tenure.shorten(until)
+	}
 }

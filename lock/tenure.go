@@ -28,19 +28,23 @@ func validUntil(sent time.Time, ttl time.Duration) time.Time {
 
 var errNewLeader = errors.New("lock: the leader changed during a renewal")
 
-// renew renews a lease and then reads key. A deposed leader confirms renewals for a
+// granted is how long etcd's reply lets a lease be counted on. A proxy may answer with what is left of it.
+func granted(asked time.Duration, seconds int64) time.Duration {
+	return time.Duration(min(seconds, int64(asked.Seconds()))) * time.Second
+}
+
+// confirm reads key after a renewal. A deposed leader answers renewals for a
 // while, which its successor knows nothing of. So one counts only if a linearizable
 // read that follows it shows the same term: any later leader restarts the lease's TTL.
-func renew(ctx context.Context, cli *clientv3.Client, lease clientv3.LeaseID, key string) (*clientv3.GetResponse, error) {
-	renewal, err := cli.KeepAliveOnce(ctx, lease)
-	if err != nil {
-		return nil, err
-	}
+func confirm(ctx context.Context, cli *clientv3.Client, renewal *clientv3.LeaseKeepAliveResponse, key string) (*clientv3.GetResponse, error) {
 	read, err := cli.Get(ctx, key)
-	if err == nil && read.Header.GetRaftTerm() != renewal.GetRaftTerm() {
-		err = errNewLeader
+	if err != nil || read.Header.GetRaftTerm() == renewal.GetRaftTerm() {
+		return read, err
 	}
-	return read, err
+	// A member that has caught up by snapshot reports its old term until it applies an
+	// entry. A nested Txn makes one, so that the next try can succeed on an idle cluster.
+	_, _ = cli.Txn(ctx).Then(clientv3.OpTxn(nil, nil, nil)).Commit()
+	return read, errNewLeader
 }
 
 // tenure is a context that ends when its time runs out, unless that is extended first.
@@ -82,6 +86,16 @@ func (t *tenure) extend(until time.Time) {
 	if t.until = until; t.timer == nil {
 		t.timer = time.AfterFunc(time.Until(until), t.checkClock)
 	} else {
+		t.timer.Reset(time.Until(until))
+	}
+}
+
+// shorten makes a tenure that has begun end at until, or sooner.
+func (t *tenure) shorten(until time.Time) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if until.Before(t.until) && t.Context.Err() == nil {
+		t.until = until
 		t.timer.Reset(time.Until(until))
 	}
 }

@@ -6,7 +6,6 @@ import (
 	"time"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
-	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
@@ -117,7 +116,7 @@ func (a *attempt) accept() error {
 
 // fail judges the attempt's error.
 func (a *attempt) fail(ctx context.Context, err error) {
-	a.err, a.rule = err, RuleFor(err)
+	a.err, a.rule = err, a.call.Judge(a.call.method, a.call.req, a.call.opts, err)
 	switch {
 	case !a.Sent():
 		a.unsent, a.rule.Outcome = true, NotApplied
@@ -125,8 +124,6 @@ func (a *attempt) fail(ctx context.Context, err error) {
 	case a.givenUp != "" && status.Code(err) == codes.Canceled && ctx.Err() == nil:
 		a.err, a.abandoned = status.Errorf(codes.Unavailable, "outrigger: no reply from %s: %s", a.conn.Name(), a.givenUp), true
 		return
-	case a.call.plan.kind == Composite && !a.provesCompositeUnstarted():
-		a.rule.Outcome = Unknown
 	}
 	if deadline, bounded := ctx.Deadline(); ctx.Err() != nil || bounded && time.Until(deadline) < time.Millisecond {
 		// A deadline shorter than the member's patience would otherwise hide its silence for good.
@@ -136,13 +133,4 @@ func (a *attempt) fail(ctx context.Context, err error) {
 	} else if a.rule.Action == FailOver {
 		a.conn.Failed("a call failed: " + status.Convert(err).Message())
 	}
-}
-
-// provesCompositeUnstarted is true of the few errors that no step of a composite call
-// can have preceded. Errors of the lock and election handlers come with the code Unknown.
-func (a *attempt) provesCompositeUnstarted() bool {
-	if a.call.method == pb.Cluster_MemberPromote_FullMethodName {
-		return !is(a.err, rpctypes.ErrGRPCNoLeader)
-	}
-	return a.rule.onArrival || is(a.err, rpctypes.ErrGRPCNoLeader) && status.Code(a.err) == codes.Unavailable
 }

@@ -37,6 +37,8 @@ const (
 type batcher struct {
 	// valueSize is a running estimate that rises at once and falls slowly.
 	valueSize atomic.Int64
+	// consulted is what the last batch's context was asked for.
+	consulted atomic.Pointer[[]any]
 
 	// mu guards the fields below, and the open batch.
 	mu       sync.Mutex
@@ -48,7 +50,7 @@ type batcher struct {
 	serverLimit int
 }
 
-// batch is sent by the first of its callers, on that one's goroutine and context.
+// batch is sent by the first of its callers, on that one's goroutine and deadline.
 // If that fails in any way, each caller sends its own Get and gets its own error.
 type batch struct {
 	metadata     metadata.MD
@@ -58,8 +60,15 @@ type batch struct {
 	// leave is closed when the batch takes no more Gets, and done when reply is final.
 	leave, done chan struct{}
 	reply       *pb.TxnResponse
+	consulted   []any
 	// waiting counts the callers that have yet to take their answer or give up.
 	waiting atomic.Int32
+}
+
+func newBatcher() *batcher {
+	b := &batcher{serverLimit: maxBatchGets}
+	b.consulted.Store(new([]any))
+	return b
 }
 
 func (b *batcher) laneFree() bool { return b.inFlight == 0 || b.inFlight < batchLanes && !b.crowded }
@@ -74,10 +83,14 @@ func (b *batcher) run(c *call, req *pb.RangeRequest, resp *pb.RangeResponse) err
 	}
 	md, _ := metadata.FromOutgoingContext(c.ctx)
 	withoutLogin := c.ctx.Value(withoutLoginKey{}) != nil
+	personal := holdsAny(c.ctx, *b.consulted.Load())
 	b.mu.Lock()
 	joined, limit := b.open, b.limit()
-	if joined == nil && (b.laneFree() || limit < min(minBatchGets, b.serverLimit)) || limit < 2 ||
-		joined != nil && (joined.withoutLogin != withoutLogin || !maps.EqualFunc(md, joined.metadata, slices.Equal)) {
+	alone := b.laneFree() || limit < min(minBatchGets, b.serverLimit)
+	if joined != nil {
+		alone = joined.withoutLogin != withoutLogin || !maps.EqualFunc(md, joined.metadata, slices.Equal)
+	}
+	if alone || limit < 2 || personal {
 		b.inFlight++
 		b.mu.Unlock()
 		defer b.landed()
@@ -102,7 +115,7 @@ func (b *batcher) run(c *call, req *pb.RangeRequest, resp *pb.RangeResponse) err
 	if err := b.await(c.ctx, joined); err != nil {
 		return err
 	}
-	if joined.reply == nil {
+	if joined.reply == nil || holdsAny(c.ctx, joined.consulted) {
 		c.waitingSince = joined.opened
 		return b.alone(c, resp)
 	}
@@ -134,7 +147,8 @@ func batchable(c *call, r *pb.RangeRequest) bool {
 		r.GetSortOrder() == 0 && r.GetSortTarget() == 0
 	return plain && c.recording == nil && !slices.ContainsFunc(c.opts, func(opt grpc.CallOption) bool {
 		switch opt.(type) {
-		case grpc.HeaderCallOption, grpc.TrailerCallOption, grpc.PeerCallOption, grpc.OnFinishCallOption, grpc.PerRPCCredsCallOption:
+		case grpc.HeaderCallOption, grpc.TrailerCallOption, grpc.PeerCallOption, grpc.OnFinishCallOption, grpc.PerRPCCredsCallOption,
+			grpc.AuthorityOverrideCallOption:
 			return true
 		}
 		return false
@@ -188,7 +202,14 @@ func (b *batcher) send(c *call, own *batch) {
 	defer close(own.done)
 
 	reply := &pb.TxnResponse{}
-	err := c.aside(pb.KV_Txn_FullMethodName, &pb.TxnRequest{Success: own.gets}).run(reply)
+	shared := c.aside(pb.KV_Txn_FullMethodName, &pb.TxnRequest{Success: own.gets})
+	anonymous := &anonymousContext{Context: context.Background()}
+	ctx, cancel := own.context(anonymous, c.ctx)
+	defer cancel()
+	shared.ctx = ctx
+	err := shared.run(reply)
+	own.consulted = anonymous.consulted()
+	b.consulted.Store(new(own.consulted))
 	if is(err, rpctypes.ErrGRPCTooManyOps) {
 		b.mu.Lock()
 		defer b.mu.Unlock()
@@ -200,4 +221,20 @@ func (b *batcher) send(c *call, own *batch) {
 			b.measure(r.GetResponseRange())
 		}
 	}
+}
+
+// context adds to base what the batch's callers have in common, and ends with the sender's.
+func (b *batch) context(base, sender context.Context) (context.Context, context.CancelFunc) {
+	ctx := metadata.NewOutgoingContext(base, b.metadata)
+	if b.withoutLogin {
+		ctx = WithoutLogin(ctx)
+	}
+	var cancel context.CancelFunc
+	if deadline, ok := sender.Deadline(); ok {
+		ctx, cancel = context.WithDeadline(ctx, deadline)
+	} else {
+		ctx, cancel = context.WithCancel(ctx)
+	}
+	stop := context.AfterFunc(sender, cancel)
+	return ctx, func() { stop(); cancel() }
 }

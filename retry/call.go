@@ -171,7 +171,9 @@ func (c *call) conclude(err error) error {
 	case c.doubtful:
 		outcome = Unknown
 	}
-	c.recording.finish(Record{Method: c.method, Outcome: outcome, Cluster: c.pool.View().Snapshot})
+	if c.recording != nil {
+		c.recording.finish(Record{Method: c.method, Outcome: outcome, Cluster: c.pool.View().Clone()})
+	}
 	if c.cfg.Observer != nil {
 		c.Report(Event{Kind: CallEnded, Method: c.method, Duration: time.Since(c.began), Err: err})
 		if outcome == Unknown && !c.plan.repeatable() {
@@ -189,5 +191,5 @@ func (c *call) conclude(err error) error {
 	if c.plan.repeatable() {
 		return err
 	}
-	return stamp(err, outcome)
+	return Stamp(err, outcome)
 }

@@ -77,7 +77,7 @@ func NewCaller(cc *grpc.ClientConn, pool *balancer.Pool, cfg Config) *Caller {
 	cfg.GiveUpAfter = cmp.Or(cfg.GiveUpAfter, 30*time.Second)
 	c := &Caller{cc: cc, pool: pool, cfg: cfg}
 	if cfg.BatchReads {
-		c.batcher = &batcher{serverLimit: maxBatchGets}
+		c.batcher = newBatcher()
 	}
 	if cfg.ReceiptPrefix != "" {
 		c.receipts = newReceipts(c, cfg.ReceiptPrefix)
@@ -98,10 +98,10 @@ func (c *Caller) Invoke(ctx context.Context, method string, req, reply any, invo
 	if c.cfg.Observer != nil {
 		call.began = time.Now()
 	}
-	if c.cfg.MonotonicReads && call.plan.need == balancer.LocalRead {
+	if c.cfg.MonotonicReads && call.plan.kind == Read && call.plan.need == balancer.LocalRead {
 		return call.conclude(call.runMonotonic(reply))
 	}
-	if get, ok := req.(*pb.RangeRequest); ok && c.batcher != nil {
+	if get, ok := typed(method, req).(*pb.RangeRequest); ok && c.batcher != nil {
 		if resp, ok := reply.(*pb.RangeResponse); ok {
 			return call.conclude(c.batcher.run(call, get, resp))
 		}

@@ -34,6 +34,8 @@ type Rule struct {
 	Action  Action
 	// onArrival marks refusals that precede the handler, and so hold for a [Composite] too.
 	onArrival bool
+	// ofRead marks refusals that only a Txn's read can make untrue. See [appliesElsewhere].
+	ofRead bool
 }
 
 // Rules returns the verdict on each error that etcd is known to send. For any other,
@@ -69,24 +71,30 @@ func Rules() []Rule {
 	add(Rule{Outcome: NotApplied, Action: Return},
 		rpctypes.ErrGRPCEmptyKey, rpctypes.ErrGRPCKeyNotFound, rpctypes.ErrGRPCValueProvided, rpctypes.ErrGRPCLeaseProvided,
 		rpctypes.ErrGRPCTooManyOps, rpctypes.ErrGRPCDuplicateKey, rpctypes.ErrGRPCInvalidSortOption,
-		rpctypes.ErrGRPCRequestTooLarge, rpctypes.ErrGRPCCompacted, rpctypes.ErrGRPCFutureRev, rpctypes.ErrGRPCCorrupt,
+		rpctypes.ErrGRPCRequestTooLarge, rpctypes.ErrGRPCCorrupt,
 		rpctypes.ErrGRPCLeaseNotFound, rpctypes.ErrGRPCLeaseExist, rpctypes.ErrGRPCLeaseTTLTooLarge,
 		rpctypes.ErrGRPCMemberExist, rpctypes.ErrGRPCPeerURLExist, rpctypes.ErrGRPCMemberNotEnoughStarted,
-		rpctypes.ErrGRPCMemberBadURLs, rpctypes.ErrGRPCMemberNotFound, rpctypes.ErrGRPCLearnerNotReady,
+		rpctypes.ErrGRPCMemberBadURLs, rpctypes.ErrGRPCMemberNotFound,
 		rpctypes.ErrGRPCTooManyLearners, rpctypes.ErrGRPCUnhealthy, rpctypes.ErrGRPCNotLeader, rpctypes.ErrGRPCBadLeaderTransferee,
-		rpctypes.ErrGRPCPermissionDenied, rpctypes.ErrGRPCAuthFailed, rpctypes.ErrGRPCAuthNotEnabled, rpctypes.ErrGRPCInvalidAuthMgmt,
+		rpctypes.ErrGRPCAuthFailed, rpctypes.ErrGRPCAuthNotEnabled, rpctypes.ErrGRPCInvalidAuthMgmt,
 		rpctypes.ErrGRPCRootUserNotExist, rpctypes.ErrGRPCRootRoleNotExist, rpctypes.ErrGRPCUserAlreadyExist, rpctypes.ErrGRPCUserNotFound,
 		rpctypes.ErrGRPCRoleAlreadyExist, rpctypes.ErrGRPCRoleNotFound, rpctypes.ErrGRPCRoleEmpty, rpctypes.ErrGRPCRoleNotGranted,
 		rpctypes.ErrGRPCPermissionNotGiven, rpctypes.ErrGRPCPermissionNotGranted,
 		rpctypes.ErrGRPCWrongDowngradeVersionFormat, rpctypes.ErrGRPCInvalidDowngradeTargetVersion,
 		rpctypes.ErrGRPCClusterVersionUnavailable, rpctypes.ErrGRPCDowngradeInProcess, rpctypes.ErrGRPCNoInflightDowngrade)
-	// The server retries a promotion, so this can follow its own success.
-	add(Rule{Outcome: Unknown, Action: Return}, rpctypes.ErrGRPCMemberNotLearner)
+	add(Rule{Outcome: Unknown, Action: Return, ofRead: true},
+		rpctypes.ErrGRPCCompacted, rpctypes.ErrGRPCFutureRev, rpctypes.ErrGRPCPermissionDenied)
+	add(Rule{Outcome: Unknown, Action: Return}, text(receiveLimitMessage))
+	// The server retries a promotion, so these can follow a try that succeeded or still may.
+	add(Rule{Outcome: Unknown, Action: Return}, rpctypes.ErrGRPCMemberNotLearner, rpctypes.ErrGRPCLearnerNotReady)
 	return rules
 }
 
-// sendLimitMessage starts gRPC's refusal of a request over the client's own limit.
-const sendLimitMessage = "trying to send message larger than max"
+// gRPC words its size limits the same for a request and for a reply.
+const (
+	sendLimitMessage    = "trying to send message larger than max"
+	receiveLimitMessage = "grpc: received message larger than max"
+)
 
 var rules = Rules()
 

@@ -22,6 +22,7 @@ const (
 	// MemberWrite goes to the member that the caller named, at most once.
 	MemberWrite
 	// Composite runs several steps on the server, so most errors do not prove that none ran.
+	// It is never given up: the server may finish it, or undo it, long after a cancellation.
 	Composite
 	// Resumed is a stream that moves to another member without a break.
 	Resumed
@@ -46,6 +47,7 @@ type Method struct {
 func Methods() []Method {
 	const lock, election = "/v3lockpb.Lock/", "/v3electionpb.Election/"
 	const undoes = "A repeat fails, or undoes another administrator's change."
+	const cancelledWaiter = "A cancelled waiter deletes its key, perhaps after a repeat with the same lease has won."
 	return []Method{
 		{pb.KV_Range_FullMethodName, Read, "A serializable one needs no quorum."},
 		{pb.KV_RangeStream_FullMethodName, Restarted, "The revision comes only in the last message."},
@@ -89,9 +91,9 @@ func Methods() []Method {
 		{pb.Auth_RoleDelete_FullMethodName, Write, undoes},
 		{pb.Auth_RoleGrantPermission_FullMethodName, Write, undoes},
 		{pb.Auth_RoleRevokePermission_FullMethodName, Write, undoes},
-		{lock + "Lock", Composite, "Never overlap attempts: a cancelled waiter deletes the key they share."},
+		{lock + "Lock", Composite, cancelledWaiter},
 		{lock + "Unlock", Composite, "A late one can release a later hold."},
-		{election + "Campaign", Composite, "Never overlap attempts: a cancelled waiter deletes the key they share."},
+		{election + "Campaign", Composite, cancelledWaiter},
 		{election + "Proclaim", Composite, "A repeat can overwrite a newer value."},
 		{election + "Resign", Repeatable, "Guarded by the key's create revision."},
 		{election + "Leader", Read, ""},
@@ -126,14 +128,59 @@ type plan struct {
 func (p plan) dispensable() bool { return p.repeatable() || p.resend == freely }
 
 func (p plan) repeatable() bool {
-	return p.kind == Read || p.kind == Repeatable || p.kind == MemberRead
+	return p.kind == Read || p.kind == Repeatable || p.kind == MemberRead || p.kind == Restarted
 }
 
-// IsWrite reports whether a unary request could change something if it ran twice.
+// IsWrite reports whether a request could change something if it ran twice.
 func IsWrite(method string, req any) bool { return !planFor(method, req).repeatable() }
 
+// NeedOf returns what a request requires of the member that serves it.
+func NeedOf(method string, req any) balancer.Need { return planFor(method, req).need }
+
+// TakesOneRequest reports whether etcd is known to read a single request for the method.
+func TakesOneRequest(method string) bool {
+	kind, listed := kindByMethod[method]
+	return listed && kind != Resumed
+}
+
+// typed returns req if it is the method's own request, and nil otherwise. Another
+// service may take etcd's messages, and do something else with them.
+func typed(method string, req any) any {
+	var own string
+	switch req.(type) {
+	case *pb.RangeRequest:
+		own = pb.KV_Range_FullMethodName
+	case *pb.PutRequest:
+		own = pb.KV_Put_FullMethodName
+	case *pb.DeleteRangeRequest:
+		own = pb.KV_DeleteRange_FullMethodName
+	case *pb.TxnRequest:
+		own = pb.KV_Txn_FullMethodName
+	case *pb.CompactionRequest:
+		own = pb.KV_Compact_FullMethodName
+	case *pb.LeaseGrantRequest:
+		own = pb.Lease_LeaseGrant_FullMethodName
+	case *pb.LeaseRevokeRequest:
+		own = pb.Lease_LeaseRevoke_FullMethodName
+	case *pb.LeaseLeasesRequest:
+		own = pb.Lease_LeaseLeases_FullMethodName
+	case *pb.MemberListRequest:
+		own = pb.Cluster_MemberList_FullMethodName
+	case *pb.MoveLeaderRequest:
+		own = pb.Maintenance_MoveLeader_FullMethodName
+	case *pb.AlarmRequest:
+		own = pb.Maintenance_Alarm_FullMethodName
+	case *pb.DowngradeRequest:
+		own = pb.Maintenance_Downgrade_FullMethodName
+	}
+	if method != own {
+		return nil
+	}
+	return req
+}
+
 func planFor(method string, req any) plan {
-	switch r := req.(type) {
+	switch r := typed(method, req).(type) {
 	case *pb.RangeRequest:
 		return readPlan(!r.GetSerializable(), len(r.GetRangeEnd()) > 0)
 	case *pb.PutRequest:
@@ -168,6 +215,8 @@ func planFor(method string, req any) plan {
 	switch kind := kindByMethod[method]; kind {
 	case Read:
 		return plan{kind: kind, need: balancer.Read, class: health.Bulk}
+	case Restarted:
+		return plan{kind: kind, need: balancer.LocalRead, class: health.Bulk}
 	case MemberRead, MemberWrite:
 		return plan{kind: kind, need: balancer.Named, class: health.Bulk}
 	default:

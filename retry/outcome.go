@@ -26,8 +26,9 @@ func (o Outcome) String() string { return [...]string{"outcome unknown", "not ap
 // OutcomeOf says whether the write that returned err took effect. It answers
 // [NotApplied] only on proof that covers every attempt of the call.
 //
-// clientv3 reduces an expired context to the context's own error, which proves
-// nothing, so that is [Unknown]. A [Recorder] knows whether such a write was sent.
+// An expired context proves nothing, and neither do ErrCompacted, ErrFutureRev and
+// ErrPermissionDenied, which some Txns get although they are applied. Those are [Unknown].
+// A [Recorder] knows the request and whether it was sent, and can often say more.
 func OutcomeOf(err error) Outcome {
 	if err == nil {
 		return Applied
@@ -72,13 +73,17 @@ func outcomeOfCause(err error) Outcome {
 // It is in the text so that it survives any number of gRPC hops.
 func (o Outcome) prefix() string { return "outrigger: " + o.String() }
 
-// stamp makes OutcomeOf(err) give the outcome of the whole call. An etcd error that
-// already does is left as it is, since callers compare those with ==.
-func stamp(err error, outcome Outcome) error {
+// Stamp makes OutcomeOf(err) give the outcome of the whole call. etcd's own errors are left as
+// they are where that claims too little at worst, since callers compare those with ==.
+func Stamp(err error, outcome Outcome) error {
 	s := status.Convert(err)
-	var sentinel rpctypes.EtcdError
-	if OutcomeOf(err) == outcome && (outcome != Unknown || errors.As(rpctypes.Error(err), &sentinel)) ||
-		strings.HasPrefix(s.Message(), outcome.prefix()) {
+	_, sentinel := errors.AsType[rpctypes.EtcdError](rpctypes.Error(err))
+	switch {
+	case strings.HasPrefix(s.Message(), outcome.prefix()):
+		return err
+	case OutcomeOf(err) == outcome && (outcome != Unknown || sentinel):
+		return err
+	case outcome == NotApplied && RuleFor(err).ofRead:
 		return err
 	}
 	code := s.Code()

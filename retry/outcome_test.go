@@ -16,14 +16,15 @@ func TestOutcomeOf(t *testing.T) {
 	for want, errs := range map[Outcome][]error{
 		Applied: {nil},
 		NotApplied: {
-			rpctypes.ErrGRPCNoLeader, rpctypes.ErrNoLeader, rpctypes.ErrTooManyRequests, rpctypes.ErrPermissionDenied,
+			rpctypes.ErrGRPCNoLeader, rpctypes.ErrNoLeader, rpctypes.ErrTooManyRequests, rpctypes.ErrLeaseNotFound,
 			fmt.Errorf("saving: %w", rpctypes.ErrGRPCEmptyKey), errors.Join(rpctypes.ErrNoLeader, rpctypes.ErrEmptyKey),
-			stamp(reset, NotApplied), rpctypes.Error(stamp(reset, NotApplied)),
+			Stamp(reset, NotApplied), rpctypes.Error(Stamp(reset, NotApplied)),
 		},
 		Unknown: {
 			context.Canceled, context.DeadlineExceeded, reset, errors.New("anything"), rpctypes.ErrNoSpace, rpctypes.ErrTimeout,
+			rpctypes.ErrPermissionDenied, rpctypes.ErrCompacted, rpctypes.ErrFutureRev, rpctypes.ErrMemberLearnerNotReady,
 			errors.Join(rpctypes.ErrNoLeader, rpctypes.ErrTimeout), fmt.Errorf("%w, then %w", reset, rpctypes.ErrNoLeader),
-			stamp(rpctypes.ErrGRPCNoLeader, Unknown), rpctypes.Error(stamp(rpctypes.ErrGRPCNoLeader, Unknown)),
+			Stamp(rpctypes.ErrGRPCNoLeader, Unknown), rpctypes.Error(Stamp(rpctypes.ErrGRPCNoLeader, Unknown)),
 		},
 	} {
 		for _, err := range errs {
@@ -36,7 +37,7 @@ func TestOutcomeOf(t *testing.T) {
 
 func TestStampKeepsSentinelsThatTellTheOutcome(t *testing.T) {
 	for err, outcome := range map[error]Outcome{rpctypes.ErrGRPCTimeout: Unknown, rpctypes.ErrGRPCLeaseNotFound: NotApplied} {
-		if got := rpctypes.Error(stamp(err, outcome)); got != rpctypes.Error(err) {
+		if got := rpctypes.Error(Stamp(err, outcome)); got != rpctypes.Error(err) {
 			t.Errorf("%v became %v", err, got)
 		}
 	}

@@ -179,8 +179,11 @@ func (r *receipts) touchedBy(op *pb.RequestOp) bool {
 }
 
 func exceedsLimits(err error) bool {
-	return is(err, rpctypes.ErrGRPCTooManyOps) || is(err, rpctypes.ErrGRPCRequestTooLarge) ||
-		err != nil && strings.HasPrefix(rpctypes.ErrorDesc(err), sendLimitMessage)
+	if err == nil {
+		return false
+	}
+	message := RuleFor(err).Message
+	return is(err, rpctypes.ErrGRPCTooManyOps) || is(err, rpctypes.ErrGRPCRequestTooLarge) || message == sendLimitMessage || message == receiveLimitMessage
 }
 
 // receiptIn returns the key that a Txn read last, or nil if it does not exist.

@@ -72,9 +72,6 @@ func (r *recording) add(a Attempt) {
 }
 
 func (r *recording) finish(record Record) {
-	if r == nil {
-		return
-	}
 	r.recorder.mu.Lock()
 	defer r.recorder.mu.Unlock()
 	record.Attempts = r.attempts

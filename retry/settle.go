@@ -26,7 +26,7 @@ const (
 // runSettled runs a call. Where a write can be repeated, it does so, and reads the
 // repeat's answer in the light of the attempt that may have preceded it.
 func (c *call) runSettled(reply any) error {
-	if c.plan.kind != Write {
+	if c.plan.kind != Write || typed(c.method, c.req) == nil {
 		return c.run(reply)
 	}
 	if op := asOp(c.req); op != nil && c.receipts != nil {
@@ -78,9 +78,11 @@ func (c *call) runGrant(req *pb.LeaseGrantRequest, resp *pb.LeaseGrantResponse) 
 	c.req, c.plan.resend = req, freely
 	for {
 		err := c.run(resp)
-		if !c.doubtful || !is(err, rpctypes.ErrGRPCLeaseExist) {
+		// Nobody else has the ID, so this follows an attempt of ours or a proxy's repeat of it.
+		if !is(err, rpctypes.ErrGRPCLeaseExist) {
 			return err
 		}
+		c.doubtful = true
 		lease, err := c.timeToLive(req.GetID())
 		if err != nil {
 			return err

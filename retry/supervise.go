@@ -96,6 +96,7 @@ func (s *supervisor) settle(v *balancer.View) bool {
 		s.removed = time.Now()
 	}
 	switch plan := s.call.plan; {
+	case plan.kind == Composite:
 	case listed && m.Silences != s.silences:
 		s.givenUp = "it stopped answering altogether"
 	case listed && m.Redials != s.redials && plan.dispensable() && m.State == health.Healthy:
@@ -106,11 +107,6 @@ func (s *supervisor) settle(v *balancer.View) bool {
 		return s.hedges < maxHedges && s.tryHedge(v, m)
 	case plan.dispensable() && m.State.Out() && v.Quorum == health.Proven:
 		s.givenUp = "it is " + m.State.String()
-	case plan.kind == Composite:
-		// These wait by design, and outlive an election on a healthy member.
-		if m.State == health.Partitioned && s.passed(s.doubted, 3*time.Second) {
-			s.givenUp = "it is cut off from its peers"
-		}
 	case !listed && plan.provesQuorum && s.passed(s.removed, unwatchedWait):
 		s.givenUp = "its endpoint was removed"
 	case s.lostInElection(v, m):

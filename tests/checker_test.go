@@ -2,6 +2,7 @@ package tests
 
 import (
 	"context"
+	"errors"
 	"flag"
 	"fmt"
 	"math/rand/v2"
@@ -16,6 +17,7 @@ import (
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
+	"go.etcd.io/etcd/server/v3/etcdserver/api/v3lock/v3lockpb"
 	"go.uber.org/zap"
 	"google.golang.org/grpc"
 	"google.golang.org/protobuf/proto"
@@ -24,6 +26,7 @@ import (
 	"github.com/outrigger/outrigger/client"
 	"github.com/outrigger/outrigger/health"
 	"github.com/outrigger/outrigger/internal/checker"
+	"github.com/outrigger/outrigger/internal/clock"
 	"github.com/outrigger/outrigger/internal/cluster"
 )
 
@@ -35,20 +38,24 @@ var (
 type configuration struct {
 	name string
 	opts []client.Option
+	// proxied clients know only etcd's gRPC proxy.
+	proxied bool
 }
 
-// configurations lists what the checker runs over. A short run takes the first two.
+// configurations lists what the checker runs over. A short run takes the first three.
 func configurations() []configuration {
 	exactlyOnce := client.WithExactlyOnceWrites("receipts")
 	return []configuration{
-		{"default", nil},
-		{"exactly-once", []client.Option{exactlyOnce}},
-		{"batching", []client.Option{client.WithReadBatching(), client.WithSharedHealth(new(health.Group))}},
-		{"round-robin", []client.Option{client.WithPolicy(balancer.RoundRobin())}},
-		{"leader-only", []client.Option{client.WithPolicy(balancer.LeaderOnly())}},
-		{"least-latency", []client.Option{client.WithPolicy(balancer.LeastLatency())}},
-		{"pinned", []client.Option{client.WithPolicy(balancer.Pinned())}},
-		{"exactly-once-round-robin", []client.Option{exactlyOnce, client.WithPolicy(balancer.RoundRobin())}},
+		{name: "default"},
+		{name: "exactly-once", opts: []client.Option{exactlyOnce}},
+		// The proxy itself can send a plain write twice.
+		{name: "grpc-proxy", opts: []client.Option{exactlyOnce}, proxied: true},
+		{name: "batching", opts: []client.Option{client.WithReadBatching(), client.WithSharedHealth(new(health.Group))}},
+		{name: "round-robin", opts: []client.Option{client.WithPolicy(balancer.RoundRobin())}},
+		{name: "leader-only", opts: []client.Option{client.WithPolicy(balancer.LeaderOnly())}},
+		{name: "least-latency", opts: []client.Option{client.WithPolicy(balancer.LeastLatency())}},
+		{name: "pinned", opts: []client.Option{client.WithPolicy(balancer.Pinned())}},
+		{name: "exactly-once-round-robin", opts: []client.Option{exactlyOnce, client.WithPolicy(balancer.RoundRobin())}},
 	}
 }
 
@@ -56,13 +63,24 @@ func checkerConfig(c *cluster.Cluster) clientv3.Config {
 	return clientv3.Config{Endpoints: c.Endpoints(), AutoSyncInterval: 500 * time.Millisecond, Logger: zap.NewNop()}
 }
 
-func checkRound(t *testing.T, cfg configuration, seed uint64, faults int) {
-	c := startCluster(t, cluster.Config{Size: 5})
-	report, err := checker.Run(t.Context(), c, checker.Config{
-		Seed: seed, Faults: faults, Dir: filepath.Join(os.TempDir(), fmt.Sprint("outrigger-check-", seed)),
-		Connect: func() (*clientv3.Client, error) { return client.New(checkerConfig(c), cfg.opts...) },
-	})
-	t.Logf("seed %d: %+v", seed, report)
+func checkRound(t *testing.T, cfg configuration, run checker.Config) {
+	members := cluster.Config{Size: 5}
+	if os.Getenv(cluster.BinaryEnv) == "" {
+		members.Flags = cluster.ShortLog()
+	}
+	c := startCluster(t, members)
+	run.Dir = filepath.Join(os.TempDir(), fmt.Sprint("outrigger-check-", run.Seed))
+	run.Connect = func() (*clientv3.Client, error) { return client.New(checkerConfig(c), cfg.opts...) }
+	if cfg.proxied {
+		url, reset, err := c.Relay(must(c.StartGRPCProxy(t.Context())))
+		require.NoError(t, err)
+		run.ResetProxy = reset
+		run.Connect = func() (*clientv3.Client, error) {
+			return client.New(clientv3.Config{Endpoints: []string{url}, Logger: zap.NewNop()}, cfg.opts...)
+		}
+	}
+	report, err := checker.Run(t.Context(), c, run)
+	t.Logf("seed %d: %+v", run.Seed, report)
 	require.NoError(t, err)
 }
 
@@ -74,17 +92,24 @@ func TestHistoriesKeepEveryGuarantee(t *testing.T) {
 	}
 	all := configurations()
 	if *longRun == 0 {
-		for i, cfg := range all[:2] {
+		for i, cfg := range all[:3] {
 			t.Run(cfg.name, func(t *testing.T) {
 				t.Parallel()
-				checkRound(t, cfg, seed+uint64(i), 4)
+				checkRound(t, cfg, checker.Config{Seed: seed + uint64(i), Faults: 4})
 			})
 		}
 		return
 	}
+	var clockFile string
+	if clock.Skewable() {
+		clockFile = filepath.Join(t.TempDir(), "clock")
+		require.NoError(t, errors.Join(clock.Set(clockFile, clock.Skew{}), clock.Follow(clockFile)))
+	}
 	for round, end := 0, time.Now().Add(*longRun); time.Now().Before(end); round++ {
 		cfg := all[round%len(all)]
-		t.Run(cfg.name, func(t *testing.T) { checkRound(t, cfg, seed+uint64(round), 10) })
+		t.Run(cfg.name, func(t *testing.T) {
+			checkRound(t, cfg, checker.Config{Seed: seed + uint64(round), Faults: 10, Clock: clockFile})
+		})
 	}
 }
 
@@ -99,6 +124,7 @@ func TestCheckerCatchesBrokenClients(t *testing.T) {
 		"serves stale reads":         {interceptor: cacheReads(), want: checker.ErrNotLinearizable},
 		"resumes a watch one late":   {watchSlip: 1, want: checker.ErrWatch},
 		"resumes a watch one early":  {watchSlip: -1, want: checker.ErrWatch},
+		"gives up on waiting locks":  {interceptor: abandonLocks, want: checker.ErrLock},
 		"calls lost writes refusals": {interceptor: denyLostWrites, want: checker.ErrDenied},
 	} {
 		t.Run(name, func(t *testing.T) {
@@ -138,6 +164,15 @@ func denyLostWrites(ctx context.Context, method string, req, reply any, cc *grpc
 		return nil
 	}
 	return rpctypes.ErrGRPCNoLeader
+}
+
+func abandonLocks(ctx context.Context, method string, req, reply any, cc *grpc.ClientConn, invoker grpc.UnaryInvoker, opts ...grpc.CallOption) error {
+	if method == v3lockpb.Lock_Lock_FullMethodName && rand.IntN(2) == 0 {
+		var cancel context.CancelFunc
+		ctx, cancel = context.WithCancel(ctx)
+		defer time.AfterFunc(time.Millisecond, cancel).Stop()
+	}
+	return invoker(ctx, method, req, reply, cc, opts...)
 }
 
 // cacheReads answers a Range with the reply to the same one before it.

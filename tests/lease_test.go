@@ -31,7 +31,7 @@ func TestSessionOutlivesTheMemberThatRenewsIt(t *testing.T) {
 	t.Parallel()
 	blackhole := func(m *cluster.Member) error { m.Blackhole(); return nil }
 	for name, tc := range map[string]struct {
-		// onFollower moves the leadership away from the stream's member, and hitLeader follows it.
+		// onFollower hides the leader's endpoint from the client, and hitLeader strikes the leader all the same.
 		onFollower, hitLeader bool
 		fault                 func(*cluster.Member) error
 	}{
@@ -44,15 +44,16 @@ func TestSessionOutlivesTheMemberThatRenewsIt(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
 			c := startCluster(t, cluster.Config{})
-			cli := connect(t, configFor(c))
+			cfg := configFor(c)
+			if tc.onFollower {
+				cfg = withoutMember(cfg, must(c.Leader(t.Context())))
+			}
+			cli := connect(t, cfg)
 			session := must(concurrency.NewSession(cli, concurrency.WithTTL(leaseTTL)))
 			defer session.Orphan()
 			must(cli.Put(bounded(t), "k", "v", clientv3.WithLease(session.Lease())))
 			renewals := must(cli.KeepAlive(t.Context(), session.Lease()))
 			victim := memberOf(t, c, expectRenewals(t, renewals, 1).GetMemberId())
-			if tc.onFollower {
-				demote(t, c, victim)
-			}
 			if tc.hitLeader {
 				victim = must(c.Leader(t.Context()))
 			}

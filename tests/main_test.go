@@ -6,6 +6,7 @@ package tests
 import (
 	"context"
 	"flag"
+	"slices"
 	"testing"
 	"time"
 
@@ -80,6 +81,11 @@ func open(tb testing.TB, cfg clientv3.Config, opts ...client.Option) *clientv3.C
 
 func configFor(c *cluster.Cluster) clientv3.Config {
 	return clientv3.Config{Endpoints: c.Endpoints(), TLS: c.ClientTLS()}
+}
+
+func withoutMember(cfg clientv3.Config, m *cluster.Member) clientv3.Config {
+	cfg.Endpoints = slices.DeleteFunc(slices.Clone(cfg.Endpoints), func(endpoint string) bool { return endpoint == m.Endpoint() })
+	return cfg
 }
 
 func bounded(tb testing.TB) context.Context {

@@ -120,17 +120,15 @@ func BenchmarkThousandLeases(b *testing.B) {
 func leasesUnderFault(b *testing.B, onFollower bool, inject func(leader, renewer *cluster.Member) error) {
 	c := startCluster(b, cluster.Config{})
 	leader := must(c.Leader(bounded(b)))
-	renewer := leader
+	cfg := configFor(c)
 	if onFollower {
-		renewer = must(c.Follower(bounded(b)))
+		cfg = withoutMember(cfg, leader)
 	}
-	// Renewals start on the leader, so a follower has to lead for a moment.
-	require.NoError(b, c.MoveLeader(bounded(b), renewer))
-	cli := connect(b, configFor(c))
+	cli := connect(b, cfg)
 	leases := must(load.HoldLeases(bounded(b), cli, "leases/", 1000))
 	defer leases.Close()
-	require.NoError(b, c.MoveLeader(bounded(b), leader))
-	require.Equal(b, renewer.ID(), renewingMember(b, cli), "the member that renews")
+	renewer := memberOf(b, c, renewingMember(b, cli))
+	require.Equal(b, onFollower, renewer != leader, "whether a follower renews")
 	require.NoError(b, inject(leader, renewer))
 
 	time.Sleep(time.Duration(*faultSeconds) * time.Second)

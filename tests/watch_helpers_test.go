@@ -51,7 +51,7 @@ func connectTapped(t *testing.T, cfg clientv3.Config) (*clientv3.Client, *wireta
 	return connect(t, cfg), tap
 }
 
-func memberOf(t *testing.T, c *cluster.Cluster, id uint64) *cluster.Member {
+func memberOf(t testing.TB, c *cluster.Cluster, id uint64) *cluster.Member {
 	t.Helper()
 	for _, m := range c.Members() {
 		if m.ID() == id {

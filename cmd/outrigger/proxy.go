@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"math"
 	"net"
 	"net/http"
 	"time"
@@ -15,6 +16,8 @@ import (
 	"github.com/spf13/cobra"
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"go.uber.org/zap"
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/keepalive"
 
 	"github.com/outrigger/outrigger/client"
 	"github.com/outrigger/outrigger/health"
@@ -56,7 +59,7 @@ func (p *proxyFlags) run(ctx context.Context, upstream *upstreamFlags) error {
 	if err != nil {
 		return err
 	}
-	listener, err := p.listen()
+	listener, err := p.listen(upstream.cert != "")
 	if err != nil {
 		return err
 	}
@@ -68,6 +71,8 @@ func (p *proxyFlags) run(ctx context.Context, upstream *upstreamFlags) error {
 
 	// Idle probes keep /readyz true to life when no call passes.
 	cfg.AutoSyncInterval, cfg.DialKeepAliveTime, cfg.PermitWithoutStream = p.autoSync, 10*time.Second, true
+	// A ping that times out would end the Lock and Campaign calls that wait on its connection.
+	cfg.DialOptions = append(cfg.DialOptions, grpc.WithKeepaliveParams(keepalive.ClientParameters{Time: math.MaxInt64}))
 	collector := metrics.NewCollector()
 	cli, err := client.New(cfg, append(opts, collector.Option(), client.WithWaitForever(), client.WithReadBatching())...)
 	if err != nil {

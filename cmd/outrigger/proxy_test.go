@@ -132,3 +132,13 @@ func TestDrainFinishesCallsAndEndsWatches(t *testing.T) {
 	eventually(t, "the proxy has stopped", func() bool { return len(stopped) > 0 })
 	assert.NoError(t, <-stopped)
 }
+
+func TestWaitersThroughTheProxyAreNotGivenUp(t *testing.T) {
+	t.Parallel()
+	c := startCluster(t, cluster.Config{})
+	cli := startProxy(t, c).connect(t, "", "")
+	eventually(t, "the proxy knows the leader", func() bool {
+		return must(cli.Put(bounded(t), "key", "v")).Header.MemberId == must(c.Leader(t.Context())).ID()
+	})
+	require.NoError(t, checker.CutOffWaiters(t.Context(), c, cli.ActiveConnection()))
+}

@@ -32,7 +32,6 @@ func run(endpoints string) error {
 		grpc.WithDefaultServiceConfig(fmt.Sprintf(`{"loadBalancingConfig":[{%q:{}}]}`, balancer.Name)),
 		grpc.WithChainUnaryInterceptor(retry.UnaryClientInterceptor(retry.Config{})),
 		grpc.WithChainStreamInterceptor(keepalive.StreamClientInterceptor(retry.Config{})),
-		grpc.WithKeepaliveParams(keepalive.Pings()),
 		grpc.WithIdleTimeout(0),
 		balancer.FastReconnect(),
 	)

@@ -35,10 +35,17 @@ type Config struct {
 	Faults int
 	// Only, if set, is the one kind of fault to draw.
 	Only string
+	// Except lists kinds of fault not to draw.
+	Except []string
+	// ResetProxy, if set, aborts the clients' connections to their proxy. It follows each fault.
+	ResetProxy func()
 	// Connect makes a client under test. It is called for each of several.
 	Connect func() (*clientv3.Client, error)
 	// Dir receives the history and its visualisation if there is an anomaly.
 	Dir string
+	// Clock, if set, is the file that this process's clock obeys. It adds the faults of
+	// clocks, which also strike whatever else the process runs.
+	Clock string
 }
 
 // Report counts what a run did.
@@ -46,9 +53,11 @@ type Report struct {
 	// Succeeded, NotApplied and Unknown count writes by outcome.
 	Succeeded, NotApplied, Unknown int
 	Reads, FailedReads, Events     int
-	// Holds counts the times that the lock was won.
-	Holds  int
-	Faults []string
+	// Holds and ServiceHolds count the wins of package lock's lock, and of the lock service's.
+	Holds, ServiceHolds int
+	// Snapshots counts the members that had to catch up by one.
+	Snapshots int
+	Faults    []string
 }
 
 const (
@@ -69,8 +78,8 @@ type run struct {
 	values  atomic.Int64
 	// revision is the highest that any worker has seen.
 	revision atomic.Int64
-	// woke is when paused members last went on.
-	woke atomic.Pointer[time.Time]
+	// leasesUnsound is when a member may last have revoked a lease that had time left.
+	leasesUnsound atomic.Pointer[time.Time]
 }
 
 // A workload is operated by several workers at once, and then checked.
@@ -105,7 +114,7 @@ func Run(ctx context.Context, c *cluster.Cluster, cfg Config) (Report, error) {
 	}
 	defer watchers.stop()
 
-	workloads := []workload{newRegisters(r), newLists(r), &set{run: r}, newLocks(ctx, r)}
+	workloads := []workload{newRegisters(r), newLists(r), &set{run: r}, newLocks(ctx, r), newServiceLocks(ctx, r)}
 	stop := r.startWorkers(ctx, pool, workloads)
 	faults, err := r.injectFaults(ctx)
 	stop()

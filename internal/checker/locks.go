@@ -97,9 +97,9 @@ func (l *locks) won(held *lock.Held) {
 	default:
 		earlier = held
 	}
-	// A leader that wakes from a pause may revoke live leases, which no holder can foresee.
-	// The token must still fence that holder off, and writeAs checks that it does.
-	if woke := l.woke.Load(); earlier.Context().Err() == nil && (woke == nil || time.Since(*woke) > lockTTL) {
+	// A leader that wakes from a pause, or whose clock races, may revoke live leases, which no
+	// holder can foresee. The token must still fence that holder off, and writeAs checks that it does.
+	if at := l.leasesUnsound.Load(); earlier.Context().Err() == nil && (at == nil || time.Since(*at) > lockTTL) {
 		l.fail("token %d still counts itself the holder beside %d", earlier.Token(), l.latest.Token())
 	}
 }

@@ -15,8 +15,15 @@ import (
 	"github.com/outrigger/outrigger/internal/wait"
 )
 
-// LostReplies is the kind of fault in which requests arrive and their replies do not.
-const LostReplies = "lost replies"
+// Kinds of fault that a [Config] may name.
+const (
+	// LostReplies lets requests arrive, and not their replies.
+	LostReplies = "lost replies"
+	// Compaction removes history.
+	Compaction = "compact"
+	// Snapshot cuts a member off until its peers' logs have moved on, if those are short.
+	Snapshot = "catch up by snapshot"
+)
 
 // nemesis injects one fault. Its members are shuffled, half the time with the leader first.
 type nemesis struct {
@@ -47,14 +54,19 @@ func kinds() map[string]func(nemesis) error {
 			return n.hold(time.Second, 4*time.Second)
 		},
 		"replace a member": nemesis.replaceMember,
-		"compact":          nemesis.compact,
+		Compaction:         nemesis.compact,
+		Snapshot:           nemesis.fallBehind,
 		LostReplies:        nemesis.loseReplies,
 	}
 }
 
 func (r *run) injectFaults(ctx context.Context) (injected []string, err error) {
 	random := rand.New(rand.NewPCG(r.cfg.Seed, 0))
-	names := slices.Sorted(maps.Keys(kinds()))
+	all := kinds()
+	if r.cfg.Clock != "" {
+		maps.Copy(all, clockKinds())
+	}
+	names := slices.DeleteFunc(slices.Sorted(maps.Keys(all)), func(name string) bool { return slices.Contains(r.cfg.Except, name) })
 	if r.cfg.Only != "" {
 		names = []string{r.cfg.Only}
 	}
@@ -62,7 +74,7 @@ func (r *run) injectFaults(ctx context.Context) (injected []string, err error) {
 		n := nemesis{run: r, ctx: ctx, random: random, members: r.cluster.Members()}
 		random.Shuffle(len(n.members), func(i, j int) { n.members[i], n.members[j] = n.members[j], n.members[i] })
 		name := names[random.IntN(len(names))]
-		inject := kinds()[name]
+		inject := all[name]
 		if random.IntN(2) == 0 {
 			leader, err := r.cluster.Leader(ctx)
 			if err != nil {
@@ -76,6 +88,9 @@ func (r *run) injectFaults(ctx context.Context) (injected []string, err error) {
 		if err := errors.Join(n.hold(200*time.Millisecond, 600*time.Millisecond), inject(n), r.cluster.Heal(ctx)); err != nil {
 			return injected, fmt.Errorf("injecting %s: %w", name, err)
 		}
+		if r.cfg.ResetProxy != nil {
+			r.cfg.ResetProxy()
+		}
 	}
 	return injected, nil
 }
@@ -86,7 +101,7 @@ func (n nemesis) hold(shortest, longest time.Duration) error {
 
 // pause notes when its members are about to wake.
 func (n nemesis) pause() error {
-	defer func() { n.woke.Store(new(time.Now())) }()
+	defer func() { n.leasesUnsound.Store(new(time.Now())) }()
 	return n.minority((*cluster.Member).Freeze)
 }
 
@@ -104,6 +119,18 @@ func (n nemesis) replaceMember() error {
 		return err
 	}
 	return errors.Join(n.hold(time.Second, 1500*time.Millisecond), n.cluster.RemoveMember(n.ctx, n.members[0]))
+}
+
+// fallBehind outlasts the time in which a client might give up on the member's calls.
+func (n nemesis) fallBehind() error {
+	m := n.members[0]
+	before := m.Snapshots(n.ctx)
+	m.Isolate()
+	err := errors.Join(n.hold(4*time.Second, 5*time.Second), m.HealBySnapshot(), n.cluster.WaitHealthy(n.ctx))
+	if m.Snapshots(n.ctx) > before {
+		n.journal.count(func(r *Report) { r.Snapshots++ })
+	}
+	return err
 }
 
 // compact removes history while watches move and writes look for their lost replies.

@@ -27,6 +27,8 @@ type watchers struct {
 
 	mu  sync.Mutex
 	all []*stretch
+	// strays are events that reached a watch on other keys.
+	strays []error
 }
 
 // stretch is what one watch delivered. A compaction can end it, and begin another.
@@ -53,7 +55,27 @@ func (r *run) startWatchers(ctx context.Context, pool []*clientv3.Client) (*watc
 		}
 		ws.running.Go(func() { ws.caughtUp <- ws.follow(ctx, cli, watch, created.Header.Revision+1) })
 	}
+	// Each client shares some of these with the others, which a proxy then serves in another way.
+	for i, cli := range pool {
+		for _, part := range []string{"lists/", fmt.Sprint("unused", i), "registers/", "set/"} {
+			watch := cli.Watch(ctx, r.prefix+part, clientv3.WithPrefix())
+			ws.running.Go(func() { ws.followPart(watch, r.prefix+part) })
+		}
+	}
 	return ws, nil
+}
+
+func (ws *watchers) followPart(watch clientv3.WatchChan, prefix string) {
+	for resp := range watch {
+		for _, e := range resp.Events {
+			if !strings.HasPrefix(string(e.Kv.Key), prefix) {
+				ws.mu.Lock()
+				defer ws.mu.Unlock()
+				ws.strays = append(ws.strays, fmt.Errorf("%w: the watch on %s got an event on %s", ErrWatch, prefix, e.Kv.Key))
+				return
+			}
+		}
+	}
 }
 
 func (ws *watchers) follow(ctx context.Context, cli *clientv3.Client, watch clientv3.WatchChan, from int64) error {
@@ -112,7 +134,7 @@ func (ws *watchers) events() (count int) {
 }
 
 func (ws *watchers) check() error {
-	var anomalies []error
+	anomalies := ws.strays
 	for i, s := range ws.all {
 		anomalies = append(anomalies, ws.checkAgainstWrites(s))
 		for _, other := range ws.all[:i] {

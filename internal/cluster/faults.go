@@ -5,6 +5,8 @@ import (
 	"errors"
 	"fmt"
 	"time"
+
+	"github.com/outrigger/outrigger/internal/clock"
 )
 
 // Freeze stops the process with SIGSTOP. Its kernel keeps accepting
@@ -113,6 +115,29 @@ func (m *Member) Delay(oneWay time.Duration) {
 	m.replies.delay(oneWay)
 }
 
+// SkewClock makes the member's clock jump or drift, if its build is [clock.Skewable].
+func (m *Member) SkewClock(s clock.Skew) error { return clock.Set(m.clockFile(), s) }
+
+func (m *Member) clockFile() string { return m.dataDir() + ".clock" }
+
+// HealBySnapshot ends an isolation, and loses what the peers had sent meanwhile. If their
+// logs have moved on, as they soon do with [ShortLog], the member then needs a snapshot.
+func (m *Member) HealBySnapshot() error {
+	for _, peer := range m.cluster.Members() {
+		peer.peerRelay.reset()
+	}
+	return m.Heal()
+}
+
+// ShortLog returns flags by which etcd 3.6 and later keep only about 200 entries in their logs.
+func ShortLog() []string { return []string{"--snapshot-count=100", "--snapshot-catchup-entries=100"} }
+
+// Snapshots counts the snapshots that the member has received since it started.
+func (m *Member) Snapshots(ctx context.Context) int {
+	n, _ := m.Metric(ctx, "etcd_network_snapshot_receive_success") // exported from the first on
+	return int(n)
+}
+
 // Heal undoes the member's faults, including its part in partitions. It does
 // not restart a dead member; [Cluster.Heal] does.
 func (m *Member) Heal() error {
@@ -120,6 +145,9 @@ func (m *Member) Heal() error {
 	m.Delay(0)
 	m.requests.hold(false)
 	m.replies.hold(false)
+	if err := m.SkewClock(clock.Skew{}); err != nil {
+		return err
+	}
 	if err := m.Thaw(); !errors.Is(err, errNotRunning) {
 		return err
 	}

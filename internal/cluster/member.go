@@ -12,6 +12,8 @@ import (
 	"syscall"
 
 	"google.golang.org/grpc"
+
+	"github.com/outrigger/outrigger/internal/clock"
 )
 
 // A Member is one etcd server. It keeps its addresses and data across restarts.
@@ -40,6 +42,9 @@ type Member struct {
 func (c *Cluster) newMember() (m *Member, err error) {
 	m = &Member{Name: fmt.Sprint("m", c.named.Add(1)), cluster: c, requests: newValve(), replies: newValve(), down: true}
 	if err := c.claimPorts(&m.clientPort, &m.peerPort, &m.metricsPort, &m.clientRelayPort, &m.peerRelayPort); err != nil {
+		return nil, err
+	}
+	if err := m.SkewClock(clock.Skew{}); err != nil {
 		return nil, err
 	}
 	if c.ca != nil {
@@ -148,7 +153,7 @@ func (m *Member) launch(clusterState string) error {
 	if !m.down {
 		return fmt.Errorf("%s is already running", m)
 	}
-	p, err := m.cluster.launcher.start(m.Name, m.flags(clusterState), "HTTP_PROXY=socks5://"+m.peerRelayPort.addr())
+	p, err := m.cluster.launcher.start(m.Name, m.flags(clusterState), "HTTP_PROXY=socks5://"+m.peerRelayPort.addr(), clock.Env+"="+m.clockFile())
 	if err != nil {
 		return fmt.Errorf("start %s: %w", m, err)
 	}

@@ -2,6 +2,7 @@ package cluster
 
 import (
 	"context"
+	"net"
 	"slices"
 	"strings"
 )
@@ -31,6 +32,21 @@ func (c *Cluster) StartGRPCProxy(ctx context.Context, flags ...string) (endpoint
 		return "", err
 	}
 	return "http://" + at.addr(), nil
+}
+
+// Relay puts a relay in front of a plaintext endpoint, such as a proxy's, until the cluster
+// closes. It returns the relay's URL, and a function that aborts the connections through it.
+func (c *Cluster) Relay(endpoint string) (url string, reset func(), err error) {
+	var at port
+	if err := c.claimPorts(&at); err != nil {
+		return "", nil, err
+	}
+	open := newValve()
+	r := newRelay(at.addr(), func(conn net.Conn) (route, error) {
+		return route{target: strings.TrimPrefix(endpoint, "http://"), source: conn, requests: open, replies: open}, nil
+	})
+	c.onClose(r.close)
+	return "http://" + at.addr(), r.reset, r.listen()
 }
 
 func (c *Cluster) startProxy(ctx context.Context, command string, flags []string) (at port, err error) {

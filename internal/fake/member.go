@@ -63,6 +63,7 @@ type Member struct {
 	// The rest is guarded by cluster.mu.
 	clusterID uint64
 	faults    Fault
+	wiped     bool
 	// isolatedIn is the last term that an isolated member heard of.
 	isolatedIn uint64
 	delay      time.Duration
@@ -93,6 +94,9 @@ func (m *Member) SetHook(h Hook) { m.cluster.change(func() { m.hook = h }) }
 
 // SetClusterID makes the member answer for another cluster.
 func (m *Member) SetClusterID(id uint64) { m.cluster.change(func() { m.clusterID = id }) }
+
+// Wipe makes the member answer as a cluster of its own, with one member.
+func (m *Member) Wipe() { m.cluster.change(func() { m.clusterID, m.wiped = ClusterID+m.ID, true }) }
 
 // Calls counts the calls and streams that have arrived for the given methods, or for any if none is given.
 func (m *Member) Calls(methods ...string) (n int) {

@@ -88,7 +88,13 @@ func (s *services) MemberList(ctx context.Context, r *pb.MemberListRequest) (*pb
 		}
 	}
 	resp := &pb.MemberListResponse{Header: s.member.Header(0)}
-	for _, m := range s.member.cluster.Members {
+	members := s.member.cluster.Members
+	s.member.cluster.mu.Lock()
+	if s.member.wiped {
+		members = []*Member{s.member}
+	}
+	s.member.cluster.mu.Unlock()
+	for _, m := range members {
 		resp.Members = append(resp.Members, &pb.Member{ID: m.ID, Name: m.Name, ClientURLs: []string{"http://" + m.Endpoint}, IsLearner: m.Has(Learner)})
 	}
 	return resp, nil
