@@ -7,6 +7,8 @@ import (
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
 
 	"github.com/outrigger/outrigger/balancer"
 	"github.com/outrigger/outrigger/client"
@@ -43,7 +45,7 @@ func withLessors() fake.Config {
 }
 
 func (r *rig) openRenewals() pb.Lease_LeaseKeepAliveClient {
-	stream, err := pb.NewLeaseClient(r.cli.ActiveConnection()).LeaseKeepAlive(r.Context())
+	stream, err := pb.NewLeaseClient(r.cli.ActiveConnection()).LeaseKeepAlive(r.within(10 * time.Minute))
 	r.must(err)
 	return stream
 }
@@ -72,25 +74,32 @@ func TestRenewalsFollowTheLeader(t *testing.T) {
 	}
 }
 
-func TestRenewalsDoNotKeepReturningToALeaderThatIgnoresThem(t *testing.T) {
-	cfg := withLessors()
-	serve := cfg.Register
-	cfg.ServerOptions = []grpc.ServerOption{grpc.UnknownServiceHandler(mute)}
-	cfg.Register = func(m *fake.Member, s *grpc.Server) {
-		if m.Name != "a" {
-			serve(m, s)
-		}
+func TestRenewalsDoNotKeepReturningToALeaderThatFailsThem(t *testing.T) {
+	for name, handler := range map[string]grpc.StreamHandler{
+		"silently":      mute,
+		"with an error": func(any, grpc.ServerStream) error { return status.Error(codes.Unavailable, "broken") },
+	} {
+		t.Run(name, func(t *testing.T) {
+			cfg := withLessors()
+			serve := cfg.Register
+			cfg.ServerOptions = []grpc.ServerOption{grpc.UnknownServiceHandler(handler)}
+			cfg.Register = func(m *fake.Member, s *grpc.Server) {
+				if m.Name != "a" {
+					serve(m, s)
+				}
+			}
+			simulateWith(t, cfg, func(r *rig) {
+				r.connect()
+				stream := r.openRenewals()
+				for range 60 {
+					r.renew(stream)
+					time.Sleep(time.Second)
+				}
+				tries := r.leader.Calls(pb.Lease_LeaseKeepAlive_FullMethodName)
+				r.expect(tries > 1 && tries < 9, "the leader was tried %d times in a minute", tries)
+			})
+		})
 	}
-	simulateWith(t, cfg, func(r *rig) {
-		r.connect()
-		stream := r.openRenewals()
-		for range 60 {
-			r.renew(stream)
-			time.Sleep(time.Second)
-		}
-		tries := r.leader.Calls(pb.Lease_LeaseKeepAlive_FullMethodName)
-		r.expect(tries > 1 && tries < 9, "the leader was tried %d times in a minute", tries)
-	})
 }
 
 func TestRepeatedRenewalsDoNotQueueAheadOfAnUrgentOne(t *testing.T) {

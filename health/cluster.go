@@ -41,7 +41,7 @@ func (c *machine) chooseCluster(now time.Time) {
 			continue
 		}
 		if !m.voted {
-			if m.State != Unreachable {
+			if m.State != Unreachable && m.status.failures == 0 {
 				awaited++
 			}
 			continue

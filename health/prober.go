@@ -90,8 +90,13 @@ func askStatus(ctx context.Context, conn grpc.ClientConnInterface) (report, erro
 
 func askList(ctx context.Context, conn grpc.ClientConnInterface) (report, error) {
 	resp, err := pb.NewClusterClient(conn).MemberList(ctx, &pb.MemberListRequest{})
-	if err == nil || denied(err) || refusedAsLearner(err) || status.Code(err) == codes.Unimplemented {
-		return report{answer: success, members: len(resp.GetMembers())}, err
+	switch {
+	case resp.GetHeader().GetClusterId() != 0:
+		return report{answer: success, members: len(resp.GetMembers())}, nil
+	case err == nil: // etcd's proxy lists itself
+		return report{answer: success}, nil
+	case denied(err) || refusedAsLearner(err) || status.Code(err) == codes.Unimplemented:
+		return report{answer: success}, err
 	}
 	return report{answer: refusal}, err
 }

@@ -1,6 +1,7 @@
 package keepalive
 
 import (
+	"slices"
 	"time"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
@@ -15,7 +16,7 @@ const (
 	minRenewalWait, maxRenewalWait = 300 * time.Millisecond, 2 * time.Second
 	// renewalBacklog is about how long a renewal may queue in the server, where no urgent one can pass it.
 	renewalBacklog = 50 * time.Millisecond
-	// A leader that left a renewal unanswered is tried again after firstAbsence, and twice as late each time.
+	// A leader that failed a leg is tried again after firstAbsence, and twice as late each time.
 	firstAbsence, maxAbsence = time.Second, 32 * time.Second
 )
 
@@ -34,7 +35,9 @@ type leaseProtocol struct {
 
 	// term is the highest in any answer, and checkedTerm the highest that check has seen.
 	term, checkedTerm uint64
-	// shunnedLeader left a renewal unanswered, and is avoided for absence, until returnAt.
+	// leader is the leg's connection if that began on the leader.
+	leader *balancer.Conn
+	// shunnedLeader failed a leg, and is avoided for absence, until returnAt.
 	shunnedLeader *balancer.Conn
 	absence       time.Duration
 	returnAt      time.Time
@@ -56,7 +59,22 @@ func (p *leaseProtocol) request(req *pb.LeaseKeepAliveRequest) {
 
 func (p *leaseProtocol) begin(l *leg) {
 	p.waitingSince, p.timing = time.Now(), false
+	if slices.Contains(l.route.Avoid, p.leader) && p.leader != nil {
+		p.shun(p.waitingSince, p.leader)
+	}
+	p.leader = nil
+	if l.member.Role == health.RoleLeader {
+		p.leader = l.conn
+	}
 	p.restart(renewalBacklog+2*l.conn.Latency(), l.member.Proxy)
+}
+
+func (p *leaseProtocol) shun(now time.Time, leader *balancer.Conn) {
+	if leader != p.shunnedLeader || now.Sub(p.returnAt) > maxAbsence {
+		p.absence = 0
+	}
+	p.absence = min(max(2*p.absence, firstAbsence), maxAbsence)
+	p.shunnedLeader, p.returnAt = leader, now.Add(p.absence)
 }
 
 func (*leaseProtocol) vet(*leg, *pb.LeaseKeepAliveResponse, func(func())) error { return nil }
@@ -117,12 +135,5 @@ func (p *leaseProtocol) checkAnswers(now time.Time, l *leg, v *balancer.View) (w
 	}
 	p.timeouts++
 	l.shunned = true
-	if l.conn == p.pool.Leader() {
-		if l.conn != p.shunnedLeader || now.Sub(p.returnAt) > maxAbsence {
-			p.absence = 0
-		}
-		p.absence = min(max(2*p.absence, firstAbsence), maxAbsence)
-		p.shunnedLeader, p.returnAt = l.conn, now.Add(p.absence)
-	}
 	return now, "a renewal got no answer in time"
 }

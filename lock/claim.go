@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"time"
 
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
 
 	"github.com/outrigger/outrigger/internal/wait"
@@ -193,7 +194,8 @@ func (c *claim) leave(ctx context.Context, cause error) error {
 
 // abandon takes a claim that did not win out of the queue. Its caller's context may have ended.
 func (c *claim) abandon(cause error) {
-	if c.token == 0 && (errors.Is(cause, ErrLocked) || retry.OutcomeOf(cause) == retry.NotApplied) && !c.retired() {
+	refused := errors.Is(cause, ErrLocked) || errors.Is(cause, rpctypes.ErrPermissionDenied) || retry.OutcomeOf(cause) == retry.NotApplied
+	if c.token == 0 && refused && !c.retired() {
 		c.tenure.end(cause)
 		c.detach()
 		return

@@ -29,7 +29,8 @@ func (c *claim) enqueue(ctx context.Context, value string, queue bool) (ahead st
 		c.lease.end(ErrLost)
 		return "", ErrLost
 	case err != nil:
-		if retry.OutcomeOf(err) != retry.NotApplied {
+		// Without a queue all that is read is compared too, so every member denies it alike.
+		if retry.OutcomeOf(err) != retry.NotApplied && (queue || !errors.Is(err, rpctypes.ErrPermissionDenied)) {
 			c.retireLease()
 		}
 		return "", err
