@@ -13,12 +13,16 @@ import (
 	"google.golang.org/grpc/connectivity"
 	"google.golang.org/grpc/metadata"
 	"google.golang.org/grpc/status"
+
+	"github.com/outrigger/outrigger/health"
 )
 
 // Directed is a context that sends one gRPC call over one connection.
 type Directed struct {
 	context.Context
 	Conn *Conn
+	// Link is the connection of Conn that the call is for. Once that is replaced, the call fails unsent.
+	Link *health.Link
 
 	sent bool
 }
@@ -55,13 +59,19 @@ func (p picker) Pick(info grpcbalancer.PickInfo) (grpcbalancer.PickResult, error
 		d.sent = true // it goes out, although not where it was directed
 		return p.pickUndirected(info)
 	}
-	subConn := d.Conn.ready.Load()
+	t := d.Conn.ready.Load()
+	open := t != nil && t.link == d.Link
 	// With a binding's options, gRPC picks again only if no server saw the last try.
-	d.sent = subConn != nil || d.sent && p.pool.binding == nil
-	if subConn == nil {
-		return grpcbalancer.PickResult{}, status.Errorf(codes.Unavailable, "outrigger: the connection to %s closed", d.Conn.name)
+	d.sent = open || d.sent && p.pool.binding == nil
+	if !open {
+		return grpcbalancer.PickResult{}, d.Conn.ClosedError()
 	}
-	return grpcbalancer.PickResult{SubConn: *subConn}, nil
+	return grpcbalancer.PickResult{SubConn: t.subConn}, nil
+}
+
+// ClosedError is the error of a call that was not sent, since the connection chosen for it has closed.
+func (c *Conn) ClosedError() error {
+	return status.Errorf(codes.Unavailable, "outrigger: the connection to %s closed", c.name)
 }
 
 // undirectedProof is how old a member's proof may get under calls that nobody times.
@@ -76,11 +86,9 @@ func (p picker) pickUndirected(info grpcbalancer.PickInfo) (grpcbalancer.PickRes
 	v := p.pool.View()
 	route := Route{Need: needOf(info.FullMethodName), FailFast: true}
 	if c := p.pool.choose(v, route); c != nil {
-		if since := time.Now().Add(-undirectedProof); !c.ProvenSince(since) {
-			c.Verify(since)
-		}
-		if subConn := c.ready.Load(); subConn != nil {
-			return grpcbalancer.PickResult{SubConn: *subConn}, nil
+		c.Verify(time.Now().Add(-undirectedProof))
+		if t := c.ready.Load(); t != nil {
+			return grpcbalancer.PickResult{SubConn: t.subConn}, nil
 		}
 	} else if err := p.pool.hopeless(v, route); err != nil {
 		return grpcbalancer.PickResult{}, waitable(status.Convert(err).Message())

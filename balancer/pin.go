@@ -79,9 +79,9 @@ func (p *Pool) applyPin() {
 	var busy bool
 	for _, c := range *p.conns.Load() {
 		switch {
-		case !sound && c.subConn == nil && !c.unresolved:
+		case !sound && c.current == nil && !c.unresolved:
 			c.dial()
-		case !sound || c == keep || c.subConn == nil:
+		case !sound || c == keep || c.current == nil:
 		case c.InFlight.Load() > 0:
 			busy = true // unprobed, its calls could wait for ever on a dead member
 		default:

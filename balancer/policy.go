@@ -4,6 +4,8 @@ import (
 	"slices"
 	"sync"
 	"time"
+
+	"github.com/outrigger/outrigger/health"
 )
 
 // Policy chooses among the members that are fit for a call. Health, hedging and write
@@ -53,7 +55,8 @@ func (c Candidate) InFlight() int {
 	return int(c.conn.InFlight.Load())
 }
 
-// Default sends writes to the leader, and reads to each member in turn.
+// Default sends writes to the leader, and reads to each member in turn. When the client's
+// own writes queue for the leader's connection, the other members take some.
 func Default() Policy { return leaderWrites{} }
 
 // RoundRobin sends every call, writes too, to each member in turn. A follower's failure
@@ -111,9 +114,32 @@ type leaderWrites struct{}
 
 func (leaderWrites) Pick(call Call, candidates []Candidate) int {
 	if call.Need == Write {
-		return leaderOnly{}.Pick(call, candidates)
+		return pickForWrite(call, candidates)
 	}
 	return rotate(call.Turn, candidates)
+}
+
+// pickForWrite takes the leader, unless the client's own writes queue for it. One
+// connection's bandwidth and streams would then be a third of what clientv3 has.
+func pickForWrite(call Call, candidates []Candidate) int {
+	best := leaderOnly{}.Pick(call, candidates)
+	link := candidates[best].link()
+	if link == nil || !link.Backlogged() {
+		return best
+	}
+	for i, c := range candidates {
+		if other := c.link(); other != nil && other.Outstanding() < link.Outstanding() {
+			best, link = i, other
+		}
+	}
+	return best
+}
+
+func (c Candidate) link() *health.Link {
+	if c.conn == nil {
+		return nil
+	}
+	return c.conn.Link()
 }
 
 type leastLatency struct{}
@@ -125,7 +151,7 @@ const exploreEvery = 128
 // Two random ones among three would send a third of all reads out of the zone.
 func (leastLatency) Pick(call Call, candidates []Candidate) int {
 	if call.Need == Write {
-		return leaderOnly{}.Pick(call, candidates)
+		return pickForWrite(call, candidates)
 	}
 	nearest, other := 0, rotate(call.Turn, candidates)
 	for i, c := range candidates {

@@ -3,6 +3,7 @@ package balancer
 import (
 	"context"
 	"math/rand/v2"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -15,9 +16,13 @@ import (
 	"github.com/outrigger/outrigger/resolver"
 )
 
+// gatherFor is how far behind the first member the others may be at the start, and still share its first calls.
+const gatherFor = 50 * time.Millisecond
+
 // Pool is the balancer of one gRPC connection: its members, and what is known of them.
 type Pool struct {
 	cc      grpcbalancer.ClientConn
+	opts    grpcbalancer.BuildOptions
 	target  string
 	binding *Binding
 	cfg     Config
@@ -50,12 +55,13 @@ type Pool struct {
 	// Go before the wait for chores. It is taken before the monitor's lock.
 	mu      sync.Mutex
 	onClose []func()
-	// publishing orders views. It is taken after the monitor's lock.
-	publishing sync.Mutex
+	// publishing orders views, and guards gatherUntil. It is taken after the monitor's lock.
+	publishing  sync.Mutex
+	gatherUntil time.Time
 }
 
 func newPool(cc grpcbalancer.ClientConn, opts grpcbalancer.BuildOptions, binding *Binding, nextHome func() uint64) *Pool {
-	p := &Pool{cc: cc, target: opts.Target.String(), binding: binding, homeTurn: sync.OnceValue(nextHome)}
+	p := &Pool{cc: cc, opts: opts, target: opts.Target.String(), binding: binding, homeTurn: sync.OnceValue(nextHome)}
 	if binding != nil {
 		p.cfg = binding.cfg
 	}
@@ -157,6 +163,12 @@ func (p *Pool) publish(s health.Snapshot) {
 	}
 	if p.pin != nil {
 		p.narrow(view)
+	}
+	if p.gatherUntil.IsZero() && len(view.healthy) > 0 {
+		p.gatherUntil = time.Now().Add(gatherFor + view.healthy[0].Latency()/2)
+	}
+	if p.pin == nil && slices.ContainsFunc(s.Members, func(m health.Member) bool { return m.State == health.Connecting }) {
+		view.gatherUntil = p.gatherUntil
 	}
 	p.view.Swap(view).retire()
 	// After the swap, since the recall judges by the view.

@@ -40,6 +40,10 @@ const staleProof = 5 * time.Second
 // Route describes a call to [Pool.Choose] and [Pool.Await].
 type Route struct {
 	Need Need
+	// Shape, if set, passes over members that have lately left such calls unanswered.
+	Shape health.Shape
+	// Carrier is the connection that a stream is on already.
+	Carrier *Conn
 	// Avoid lists connections to pass over if there are others.
 	Avoid []*Conn
 	// PreferLeader takes the leader if it is fit and not to be avoided, whatever the policy.
@@ -65,11 +69,24 @@ func FailsFast(opts []grpc.CallOption) (failFast bool) {
 // Choose returns the connection for a call, or nil if the call has to wait.
 // With no connection to avoid, it takes no lock and allocates nothing.
 func (p *Pool) Choose(r Route) *Conn {
-	c := p.choose(p.View(), r)
+	v := p.View()
+	c := p.choose(v, r)
 	if c != nil && r.Need == Write && !c.ProvenSince(time.Now().Add(-staleProof)) {
 		return nil
 	}
+	if c != nil && !p.gathering(v, r, c).IsZero() {
+		return nil
+	}
 	return c
+}
+
+// gathering returns until when a call is to wait for the other members to connect, or zero.
+// A new client's whole first burst would otherwise go to the first member that answers.
+func (p *Pool) gathering(v *View, r Route, c *Conn) time.Time {
+	if v.gatherUntil.IsZero() || r.Need == Stream || c.InFlight.Load() == 0 || !time.Now().Before(v.gatherUntil) {
+		return time.Time{}
+	}
+	return v.gatherUntil
 }
 
 func (p *Pool) choose(v *View, r Route) *Conn {
@@ -77,10 +94,9 @@ func (p *Pool) choose(v *View, r Route) *Conn {
 		p.Start()
 	}
 	candidates := v.candidates(r.Need)
-	if len(r.Avoid) > 0 && r.Need != Leader {
-		if others := without(candidates, r.Avoid); len(others) > 0 {
-			candidates = others
-		}
+	if r.Need != Leader {
+		candidates = preferring(candidates, func(c *Conn) bool { return !slices.Contains(r.Avoid, c) })
+		candidates = preferring(candidates, r.suits)
 	}
 	if len(candidates) == 0 {
 		return nil
@@ -88,6 +104,10 @@ func (p *Pool) choose(v *View, r Route) *Conn {
 	call, policy := Call{Need: r.Need}, p.cfg.Policy
 	if r.PreferLeader || r.Need == Leader || r.Need == Named {
 		policy = leaderOnly{}
+	}
+	if r.Need == Stream && len(candidates) > 1 && !slices.ContainsFunc(candidates, func(c Candidate) bool { return r.suits(c.conn) }) {
+		// The servers take few streams, so each must take its share.
+		return slices.MinFunc(candidates, func(a, b Candidate) int { return a.conn.Streams() - b.conn.Streams() }).conn
 	}
 	if r.Need == Stream {
 		call.Turn = uint64(v.home(p.homeTurn()+r.Group, candidates))
@@ -109,16 +129,24 @@ func (p *Pool) Leader() *Conn {
 	return nil
 }
 
-// Alternative is like [Pool.Choose], but returns nil rather than a connection to avoid.
-func (p *Pool) Alternative(r Route) *Conn {
-	if c := p.Choose(r); c != nil && !slices.Contains(r.Avoid, c) {
-		return c
+func (r *Route) suits(c *Conn) bool {
+	if r.Need != Stream {
+		return !c.Avoids(r.Shape)
 	}
-	return nil
+	link := c.Link()
+	return c == r.Carrier || link == nil || c.HasRoom(link)
 }
 
-func without(candidates []Candidate, avoid []*Conn) []Candidate {
-	return slices.DeleteFunc(slices.Clone(candidates), func(c Candidate) bool { return slices.Contains(avoid, c.conn) })
+// preferring returns the candidates that are such, or all if none is.
+func preferring(candidates []Candidate, such func(*Conn) bool) []Candidate {
+	other := func(c Candidate) bool { return !such(c.conn) }
+	if !slices.ContainsFunc(candidates, other) {
+		return candidates
+	}
+	if preferred := slices.DeleteFunc(slices.Clone(candidates), other); len(preferred) > 0 {
+		return preferred
+	}
+	return candidates
 }
 
 // Await waits until a member is fit for the call. Its errors are gRPC statuses, and
@@ -132,18 +160,25 @@ func (p *Pool) Await(ctx context.Context, r Route) (*Conn, error) {
 		if v.Leaderless && RequiresLeader(ctx) {
 			return nil, rpctypes.ErrGRPCNoLeader
 		}
-		if c := p.choose(v, r); c == nil {
+		var gathered <-chan time.Time
+		switch c := p.choose(v, r); {
+		case c == nil:
 			if err := p.hopeless(v, r); err != nil {
 				return nil, err
 			}
-		} else if r.Need != Write || c.ProvenSince(fresh) {
-			return c, nil
-		} else {
-			verified = c.Verify(fresh)
+		case r.Need == Write && !c.ProvenSince(fresh):
+			verified = c.Verified(fresh)
+		default:
+			until := p.gathering(v, r, c)
+			if until.IsZero() {
+				return c, nil
+			}
+			gathered = time.After(time.Until(until))
 		}
 		select {
 		case <-v.Changed():
 		case <-verified:
+		case <-gathered:
 		case <-p.ctx.Done():
 			return nil, grpc.ErrClientConnClosing //nolint:staticcheck // the value that gRPC itself returns
 		case <-ctx.Done():

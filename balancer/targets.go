@@ -59,7 +59,7 @@ func (p *Pool) addConn(t resolver.Target) *Conn {
 		address = grpcresolver.Address{Addr: t.Address, ServerName: t.ServerName}
 	}
 	c := &Conn{pool: p, name: t.Address, target: t, address: address}
-	c.Endpoint = p.monitor.Add(health.EndpointConfig{Address: t.Address, Redial: c.redial, Hearsay: hearsay})
+	c.Endpoint = p.monitor.Add(health.EndpointConfig{Address: t.Address, Dialer: dialer{c}, Hearsay: hearsay})
 	p.editConns(func(conns map[string]*Conn) { conns[c.name] = c })
 	return c
 }

@@ -4,6 +4,7 @@ import (
 	"context"
 	"slices"
 	"strings"
+	"time"
 
 	"google.golang.org/grpc/connectivity"
 
@@ -17,6 +18,8 @@ type View struct {
 	// current ends when a newer view replaces this one.
 	current context.Context
 	retire  context.CancelFunc
+	// gatherUntil is set at the start, while some members serve and others are about to.
+	gatherUntil time.Time
 	// healthy has one entry per member; suspect, answering and connected are
 	// what is left for calls that can do with less.
 	healthy, suspect, answering, connected []Candidate

@@ -36,12 +36,17 @@ type report struct {
 	version string
 	// members counts those in the member list, if that was asked for and allowed.
 	members int
+	// shape is what an imitation had.
+	shape Shape
 }
 
 func (c *machine) connected(now time.Time, m *member) {
+	if m.connected {
+		m.Redials++
+	}
 	m.connected, m.identified, m.Proxy = true, false, false
-	m.read, m.status, m.ping, m.list = probeTrack{}, probeTrack{}, probeTrack{}, probeTrack{}
-	m.sizeWanted = false
+	m.read, m.status, m.ping, m.list, m.imitation = probeTrack{}, probeTrack{}, probeTrack{}, probeTrack{}, probeTrack{}
+	m.sizeWanted, m.racing, m.dead, m.flow, m.parole.promptSince = false, false, time.Time{}, flow{}, time.Time{}
 	m.State, m.Reason, m.connectedAt = Connecting, "connected, no answer yet", now
 	// A doubt that no member has settled yet still holds the writes.
 	if !c.unsettled(m) {
@@ -53,37 +58,41 @@ func (c *machine) connected(now time.Time, m *member) {
 func (c *machine) disconnected(now time.Time, m *member, reason string) {
 	if m.connected {
 		m.Faults++
-		c.suspect(now, m, now, reason)
+		c.suspect(now, m, doubt{owed: now}, reason)
 		m.doubt.probeAt = now
 	}
-	m.connected = false
+	m.connected, m.dead = false, time.Time{}
 	m.parole.promptSince = time.Time{}
 	m.State, m.Reason = Unreachable, reason
 }
 
-// suspect puts a healthy member in doubt, unless a request sent at or after owed
-// has proven it.
-func (c *machine) suspect(now time.Time, m *member, owed time.Time, reason string) {
-	if m.State != Healthy || m.proven.After(owed) {
+// suspect puts a healthy member in doubt, unless it has the proof that would settle that.
+func (c *machine) suspect(now time.Time, m *member, d doubt, reason string) {
+	if m.State != Healthy || m.proof(d).After(d.owed) {
 		return
 	}
-	m.State, m.Reason = Suspect, reason
-	m.doubt = doubt{raised: now, owed: owed, probeAt: now}
+	d.raised, d.probeAt, d.ofWriter = now, latest(d.probeAt, now), m == c.writer
+	m.State, m.Reason, m.doubt = Suspect, reason, d
 }
 
-func (c *machine) overdue(now time.Time, m *member, sent time.Time) {
-	if m.State == Healthy {
-		c.suspect(now, m, sent, "a call is overdue")
-		m.doubt.probeAt = now.Add(c.currentSlack(now))
+// proof is the send time of the latest proof of the kind that d asks for. A write that
+// succeeds says nothing of reads.
+func (m *member) proof(d doubt) time.Time {
+	if d.ofReads {
+		return m.readProven
 	}
+	return m.proven
+}
+
+func (c *machine) overdue(now time.Time, m *member, sent time.Time, read bool) {
+	c.suspect(now, m, doubt{owed: sent, ofReads: read, probeAt: now.Add(c.currentSlack(now))}, "a call is overdue")
 }
 
 // failed ignores a member that a probe has just cleared of the same charge. An
 // overloaded cluster would otherwise get a round of probes for every error.
 func (c *machine) failed(now time.Time, m *member, reason string) {
 	if m.State == Healthy && now.Sub(m.excused) >= excuseLasts {
-		c.suspect(now, m, now, reason)
-		m.doubt.failure = true
+		c.suspect(now, m, doubt{owed: now, failure: true}, reason)
 	}
 }
 
@@ -112,7 +121,23 @@ func (c *machine) heard(now time.Time, m *member, h header, provesQuorum bool) {
 	}
 }
 
+func (c *machine) probeDone(now time.Time, m *member, a action, r report) {
+	switch a {
+	case probeRead:
+		c.readDone(now, m, r)
+	case probeStatus:
+		c.statusDone(now, m, r)
+	case probePing:
+		c.pingDone(now, m, r)
+	case probeList:
+		c.listDone(now, m, r)
+	default:
+		c.imitationDone(now, m, r)
+	}
+}
+
 func (c *machine) readDone(now time.Time, m *member, r report) {
+	took := now.Sub(r.sent) - c.excuse(now, m, r.sent)
 	m.read.finish(now, r.answer)
 	if r.answer != noAnswer {
 		m.answered = now
@@ -121,14 +146,13 @@ func (c *machine) readDone(now time.Time, m *member, r report) {
 		m.Faults++
 		m.parole.promptSince = time.Time{}
 		m.learner = m.learner || r.learner
-		c.suspect(now, m, now, "a probe failed")
+		c.suspect(now, m, doubt{owed: now, ofReads: true}, "a probe failed")
 		return
 	}
 	m.learner, m.leaderless = false, false
-	m.proven = latest(m.proven, r.sent)
+	m.proven, m.readProven = latest(m.proven, r.sent), latest(m.readProven, r.sent)
 	c.heard(now, m, r.header, true)
 
-	took := now.Sub(r.sent)
 	switch {
 	case m.parole.serving && took > c.grace(m)-graceFloor/2:
 		m.parole.promptSince = time.Time{}

@@ -13,22 +13,25 @@ const (
 	// stalledAfter and lostAfter grade a doubt that no member resolves.
 	stalledAfter = 250 * time.Millisecond
 	lostAfter    = 4 * time.Second
-	// A member that has answered nothing for pingAfter is pinged. If that too goes
-	// unanswered for pingTimeout, its connection is presumed dead.
-	pingAfter   = time.Second
-	pingTimeout = 2 * time.Second
+	// A suspect that answers lateAfter behind a rival was late, though not for long enough to be
+	// out. So is it after maxLate such times, each within lateWindow of the last. The member that takes
+	// the writes is out at the first, since writes cannot be hedged.
+	lateAfter  = 100 * time.Millisecond
+	lateWindow = 3 * time.Second
+	maxLate    = 3
 
 	// A member that is out returns after a run of prompt proofs that lasts
 	// firstProbation. One that fails again within relapseWindow needs a run of
 	// relapseProbation, doubled at each further relapse.
 	firstProbation   = 300 * time.Millisecond
+	lateProbation    = 1500 * time.Millisecond
 	relapseWindow    = 5 * time.Second
 	relapseProbation = 4 * time.Second
 	maxProbation     = 32 * time.Second
 
 	// Each false alarm doubles the wait between a doubt and its probes, so that a
 	// jittery cluster is not probed for every hiccup.
-	maxSlack      = 200 * time.Millisecond
+	maxSlack      = 50 * time.Millisecond
 	slackHalfLife = 15 * time.Second
 	// maxProbePatience bounds the time that a probe gets because the last ones were all slow.
 	maxProbePatience = 2 * time.Second
@@ -54,9 +57,11 @@ type machine struct {
 
 	started time.Time
 	quorum  Quorum
-	// unproven is when quorum last ceased to be proven.
-	unproven time.Time
-	writer   *member
+	// unproven is when quorum last ceased to be proven, and regained when it last came to be.
+	unproven, regained time.Time
+	writer             *member
+	// allowance is how much later than usual any answer may come, for the client's own load and pauses.
+	allowance time.Duration
 
 	slack      time.Duration
 	slackGrown time.Time
@@ -83,9 +88,14 @@ type member struct {
 	sizeWanted  bool
 	// roving is set once two connections have led to different members.
 	roving bool
-	// connectedAt and fruitless time the redials in search of a better member.
-	connectedAt time.Time
-	fruitless   int
+	// connectedAt, dialed and fruitless time the dials in search of a better member.
+	connectedAt, dialed time.Time
+	fruitless           int
+	// racing is set while there may be spare connections.
+	racing bool
+	// dead is when the connection was found to deliver nothing, or zero.
+	dead time.Time
+	flow flow
 
 	learner    bool
 	leaderless bool
@@ -93,8 +103,11 @@ type member struct {
 	// patience is how long a small read may take before it is overdue.
 	patience time.Duration
 
-	// proven is when the latest request that proved quorum was sent.
-	proven time.Time
+	// proven is when the latest request that proved quorum was sent, and readProven the latest such read.
+	proven, readProven time.Time
+	// late counts the recent doubts in which it answered well behind a rival, the last at lateAt.
+	late   int
+	lateAt time.Time
 	// answered is when the latest answer of any kind arrived.
 	answered time.Time
 	// excused is when a proof last showed that an error was not the member's fault.
@@ -109,7 +122,10 @@ type member struct {
 	status probeTrack
 	ping   probeTrack
 	list   probeTrack
-	parole parole
+	// imitation is the probe for the sake of a detour.
+	imitation probeTrack
+	detours   []*detour
+	parole    parole
 }
 
 // doubt is an open question about a member. Its zero value is no doubt.
@@ -125,6 +141,8 @@ type doubt struct {
 	routine bool
 	// failure marks a doubt raised by an error, not by silence.
 	failure bool
+	// ofReads marks a doubt that only a read settles, and ofWriter one about the member that took the writes.
+	ofReads, ofWriter bool
 }
 
 // parole is a member's way back after an ejection.
@@ -184,6 +202,7 @@ func (c *machine) snapshot() Snapshot {
 	if c.writer != nil {
 		s.Writer = c.writer.Endpoint
 	}
+	s.Members = make([]Member, 0, len(c.members))
 	var answering, leaderless int
 	for _, m := range c.members {
 		public := m.Member
@@ -200,6 +219,12 @@ func (c *machine) snapshot() Snapshot {
 			if public.Answering {
 				public.Reason = "answers, but has no quorum"
 			}
+		}
+		if m.State == Suspect && !m.dead.IsZero() {
+			public.Reason = deadReason
+		}
+		if avoided := m.avoided(); m.State == Healthy && len(avoided) > 0 {
+			public.Reason = "has left a call of " + avoided[0].Method + " unanswered"
 		}
 		s.Members = append(s.Members, public)
 	}
@@ -223,9 +248,11 @@ func (c *machine) answering(m *member) bool {
 	return m.connected && m.identified && c.belongs(m) && m.State != Silent && !m.answered.Before(m.doubt.raised)
 }
 
-func latest(a, b time.Time) time.Time {
-	if a.After(b) {
-		return a
+func latest(first time.Time, others ...time.Time) time.Time {
+	for _, t := range others {
+		if t.After(first) {
+			first = t
+		}
 	}
-	return b
+	return first
 }

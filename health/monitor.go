@@ -3,10 +3,13 @@ package health
 import (
 	"context"
 	"math/rand/v2"
+	"runtime"
 	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
+
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 )
 
 // Config configures a [Monitor]. The zero value is usable.
@@ -35,9 +38,7 @@ type Monitor struct {
 	current atomic.Pointer[Snapshot]
 	// revision is the highest in any reply from the served cluster.
 	revision atomic.Int64
-	// attentive is set while a proof could change a verdict, and so must not wait
-	// for the next probe or timer to be noticed.
-	attentive atomic.Bool
+	load     load
 
 	// mu guards the fields below, and orders the calls of onChange.
 	mu        sync.Mutex
@@ -45,6 +46,8 @@ type Monitor struct {
 	endpoints map[*member]*Endpoint
 	started   bool
 	timer     *time.Timer
+	// allowance is the recent peak of the load's. A member can still be applying a burst that is over.
+	allowance fading
 }
 
 // NewMonitor returns a monitor with no endpoints. It sends no probe before [Monitor.Start].
@@ -56,7 +59,8 @@ func NewMonitor(cfg Config) *Monitor {
 	m.machine.cluster = clusterChoice{id: cfg.ClusterID, decided: cfg.ClusterID != 0, pinned: cfg.ClusterID != 0}
 	m.machine.jitter = func(d time.Duration) time.Duration { return d*3/4 + rand.N(d/2) }
 	m.current.Store(&Snapshot{})
-	m.timer = time.AfterFunc(time.Hour, func() { m.update(func(time.Time) {}) })
+	m.load.bulkCost.Store(int64(firstBulkCost))
+	m.timer = time.AfterFunc(time.Hour, m.tick)
 	m.timer.Stop()
 	return m
 }
@@ -64,8 +68,7 @@ func NewMonitor(cfg Config) *Monitor {
 // EndpointConfig describes an endpoint to [Monitor.Add].
 type EndpointConfig struct {
 	Address string
-	// Redial is called, on a goroutine of its own, when the connection should be replaced.
-	Redial func()
+	Dialer  Dialer
 	// Hearsay marks an endpoint that the user did not give. It has no say in which
 	// cluster is served until it has been healthy once.
 	Hearsay bool
@@ -73,8 +76,8 @@ type EndpointConfig struct {
 
 // Add starts to track an endpoint.
 func (m *Monitor) Add(cfg EndpointConfig) *Endpoint {
-	e := &Endpoint{monitor: m, redial: cfg.Redial}
-	e.proven.Store(neverProven)
+	e := &Endpoint{monitor: m, dialer: cfg.Dialer}
+	e.awaited.Store(notAwaited)
 	m.update(func(time.Time) {
 		e.member = m.machine.add(cfg.Address)
 		e.member.hearsay = cfg.Hearsay
@@ -109,7 +112,7 @@ func (m *Monitor) SetToken(token string) {
 func (m *Monitor) Snapshot() Snapshot {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	m.collect()
+	m.collect(time.Now())
 	return m.machine.snapshot()
 }
 
@@ -129,107 +132,192 @@ func (m *Monitor) Close() {
 	m.work.Wait()
 }
 
+// spawn runs f on a goroutine that Close waits for, unless that has begun.
+func (m *Monitor) spawn(f func()) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if m.ctx.Err() == nil {
+		m.work.Go(f)
+	}
+}
+
+func (m *Monitor) servesCluster(id uint64) bool {
+	served := m.current.Load().ClusterID
+	return id == 0 || served == 0 || id == served
+}
+
+// serves reports whether a header is from the served cluster, and then notes its revision.
+func (m *Monitor) serves(h *pb.ResponseHeader) bool {
+	if !m.servesCluster(h.GetClusterId()) {
+		return false
+	}
+	if h.GetClusterId() != 0 { // etcd's proxy makes up headers without one
+		storeMax(&m.revision, h.GetRevision())
+	}
+	return true
+}
+
+func (m *Monitor) tick() {
+	m.mu.Lock()
+	due := m.machine.wake
+	m.mu.Unlock()
+	if !due.IsZero() {
+		m.woke(due)
+	}
+	m.update(func(time.Time) {})
+}
+
+// woke measures how far the client is behind. A timer's goroutine runs ahead of the others,
+// so it first lets those run, among which are the readers of the connections.
+func (m *Monitor) woke(due time.Time) {
+	runtime.Gosched()
+	now := time.Now()
+	m.load.late(now, now.Sub(due))
+}
+
 // update feeds the machine one piece of evidence and acts on the result.
 func (m *Monitor) update(feed func(now time.Time)) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	now := time.Now()
-	m.collect()
+	m.collect(now)
 	feed(now)
 	if m.ctx.Err() != nil {
 		return
 	}
-	if m.started {
-		for _, o := range m.machine.advance(now) {
-			m.carryOut(now, o)
+	// A proof that came while awaited was being lowered has set off no update of its own.
+	for again := true; again; again = m.missedProof() {
+		m.collect(now)
+		if m.started {
+			for _, o := range m.machine.advance(now) {
+				m.carryOut(now, o)
+			}
 		}
-		if m.timer.Stop(); !m.machine.wake.IsZero() {
-			m.timer.Reset(m.machine.wake.Sub(now))
-		}
+		m.publish()
 	}
-	m.publish()
+	if m.timer.Stop(); !m.machine.wake.IsZero() {
+		m.timer.Reset(m.machine.wake.Sub(now))
+	}
 }
 
-// collect brings in what calls have recorded without the lock.
-func (m *Monitor) collect() {
+func (m *Monitor) missedProof() bool {
 	for member, e := range m.endpoints {
-		if proven := e.proven.Load(); proven != neverProven {
-			member.proven = latest(member.proven, m.epoch.Add(time.Duration(proven)))
-			member.answered = latest(member.answered, member.proven)
+		if awaited := e.awaited.Load(); awaited != notAwaited && !member.proven.After(m.epoch.Add(time.Duration(awaited-1))) && e.proven.Load() > awaited {
+			return true
 		}
+	}
+	return false
+}
+
+// collect brings in what calls and connections have recorded without the lock.
+func (m *Monitor) collect(now time.Time) {
+	if allowance := m.load.allowance(now); allowance >= m.allowance.at(now) {
+		m.allowance = fading{allowance, now}
+	}
+	m.machine.allowance = m.allowance.at(now)
+	for member, e := range m.endpoints {
+		member.proven = latest(member.proven, e.proven.load(m.epoch))
+		member.readProven = latest(member.readProven, e.readProven.load(m.epoch))
+		member.wanted = latest(member.wanted, e.wanted.load(m.epoch))
+		member.answered = latest(member.answered, member.proven)
 		member.Latency, member.patience = e.Latency(), e.Patience(SmallRead)
 		member.Revision = max(member.Revision, e.revision.Swap(0))
+		if e.link != nil {
+			member.flow = e.link.flow()
+		}
 	}
 }
 
 func (m *Monitor) carryOut(now time.Time, o order) {
 	e := m.endpoints[o.member]
-	if o.action == redial {
-		e.dropLink()
-		m.work.Go(e.redial)
-		return
+	switch o.action {
+	case redial:
+		silentFor := notDead
+		if o.member.State == Unreachable {
+			silentFor = 0
+		}
+		e.dropLink(now, silentFor)
+		m.work.Go(e.dialer.Redial)
+	case dialBeside:
+		m.work.Go(e.dialer.DialBeside)
+	case dropSpares:
+		m.work.Go(e.dialer.DropSpares)
+	default:
+		m.probe(now, e, o)
 	}
-	link := e.link
-	send := func() report { return m.prober.send(link.ctx, link.conn, o.action) }
-	if member := o.member; m.group != nil && o.action == probeRead && m.machine.routine(member) {
+}
+
+func (m *Monitor) probe(now time.Time, e *Endpoint, o order) {
+	link, member := e.link, o.member
+	track := member.track(o.action)
+	track.left, track.queued = link.mark(now), true
+	left := func(at mark) {
+		m.mu.Lock()
+		if e.link == link && track.sent.Equal(now) {
+			track.left, track.queued = at, false
+		}
+		m.mu.Unlock()
+		if at.at.Sub(now) > overdueFloor/2 { // the wake-up that was to time it may have passed
+			m.update(func(time.Time) {})
+		}
+	}
+	send := func() report { return m.prober.send(link.ctx, link.conn, link, o, left) }
+	if m.group != nil && o.action == probeRead && m.machine.routine(member) {
 		alone, key := send, groupKey{member.Endpoint, member.ClusterID, member.ID}
-		member.read.shared = true
+		track.shared, track.queued = true, false
 		own, patience := !now.Before(e.ownProbeDue), m.machine.probePatience(member)
 		send = func() report { return m.group.read(link.ctx, key, own, patience, alone) }
 	}
 	m.work.Go(func() {
 		r := send()
-		m.update(func(now time.Time) {
-			if e.link == link {
-				m.conclude(now, e, o.action, r)
+		m.update(func(done time.Time) {
+			// Of a probe that another has superseded, only a success is news.
+			if e.link == link && (track.inFlight && track.sent.Equal(now) || r.answer == success) {
+				m.conclude(done, e, o.action, r)
 			}
 		})
 	})
 }
 
 func (m *Monitor) conclude(now time.Time, e *Endpoint, a action, r report) {
-	took := now.Sub(r.sent)
-	if a == probePing {
-		m.machine.pingDone(now, e.member, r)
-		return
+	took, timed := now.Sub(r.sent), r.answer == success && !r.borrowed && !e.member.State.Out()
+	switch {
+	case a == probeStatus && timed:
+		e.latency[SmallRead].guess(took)
+	case a == probeRead && timed:
+		e.latency[SmallRead].observe(took, e.Patience(SmallRead))
 	}
-	if a == probeList {
-		m.machine.listDone(now, e.member, r)
-		return
-	}
-	if a == probeStatus {
-		// The first estimate comes from here: a read may have waited for an election.
-		if r.answer == success && e.Latency() == 0 && !e.member.State.Out() {
-			e.latency[SmallRead].observe(took, time.Second)
-		}
-		m.machine.statusDone(now, e.member, r)
-		return
-	}
-	if r.answer == success {
-		storeMax(&e.proven, int64(r.sent.Sub(m.epoch)))
+	if a == probeRead && r.answer == success {
+		e.proven.raise(m.epoch, r.sent)
+		e.readProven.raise(m.epoch, r.sent)
 		if !r.borrowed {
 			e.ownProbeDue = now.Add(ownProbeInterval/2 + rand.N(ownProbeInterval)) // not all in step
 		}
-		if e.Latency() != 0 && !e.member.State.Out() && !r.borrowed {
-			e.latency[SmallRead].observe(took, e.Patience(SmallRead))
-		}
 	}
-	m.machine.readDone(now, e.member, r)
+	m.machine.probeDone(now, e.member, a, r)
 }
 
 func (m *Monitor) publish() {
-	attentive := m.machine.quorum != Proven
+	question := m.machine.question()
 	for member, e := range m.endpoints {
 		e.memberID.Store(member.ID)
 		e.clusterID.Store(member.ClusterID)
 		e.proxy.Store(member.Proxy)
-		attentive = attentive || member.State == Suspect
-		if e.verified != nil && (member.State != Healthy || !member.proven.Before(member.wanted)) {
-			close(e.verified)
-			e.verified = nil
+		e.healthy.Store(member.State == Healthy)
+		if avoided := member.avoided(); avoided != nil {
+			e.avoided.Store(new(avoided))
+		} else {
+			e.avoided.Store(nil)
+		}
+		awaited := int64(notAwaited)
+		if since, ok := m.machine.awaits(member, question); ok && m.started {
+			awaited = max(int64(since.Sub(m.epoch)), 0)
+		}
+		e.awaited.Store(awaited)
+		if member.State != Healthy || !member.proven.Before(member.wanted) {
+			e.release()
 		}
 	}
-	m.attentive.Store(attentive && m.started)
 
 	next := m.machine.snapshot()
 	if sameVerdicts(*m.current.Load(), next) {

@@ -3,6 +3,8 @@ package health
 import (
 	"context"
 	"errors"
+	"io"
+	"slices"
 	"sync/atomic"
 	"time"
 
@@ -14,6 +16,8 @@ import (
 	healthpb "google.golang.org/grpc/health/grpc_health_v1"
 	"google.golang.org/grpc/metadata"
 	"google.golang.org/grpc/status"
+	"google.golang.org/protobuf/encoding/protowire"
+	"google.golang.org/protobuf/types/known/emptypb"
 )
 
 // ProbeKey is the key that probes read. It need not exist, and the client needs no
@@ -29,8 +33,9 @@ type prober struct {
 	token atomic.Pointer[string]
 }
 
-func (p *prober) send(ctx context.Context, conn grpc.ClientConnInterface, a action) report {
-	ctx, cancel := context.WithTimeout(ctx, probeTimeout)
+// send calls left once the probe has a stream.
+func (p *prober) send(ctx context.Context, conn grpc.ClientConnInterface, link *Link, o order, left func(mark)) report {
+	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
 	md := metadata.Pairs(rpctypes.MetadataClientAPIVersionKey, version.APIVersion)
 	token := p.token.Load()
@@ -38,24 +43,84 @@ func (p *prober) send(ctx context.Context, conn grpc.ClientConnInterface, a acti
 		md.Set(rpctypes.TokenFieldNameGRPC, *token)
 	}
 	ask := askRead
-	switch a {
+	switch o.action {
 	case probeStatus:
 		ask = askStatus
 	case probePing:
 		ask = askPing
 	case probeList:
 		ask = askList
+	case probeImitation:
+		ask = o.shape.imitate
 	}
-	sent := time.Now()
-	r, err := ask(metadata.NewOutgoingContext(ctx, md), conn)
-	r.sent = sent
+	timed := &probeConn{ClientConnInterface: conn, link: link, left: left, cancel: cancel, sent: mark{at: time.Now()}}
+	r, err := ask(metadata.NewOutgoingContext(ctx, md), timed)
+	r.sent = timed.sent.at
 	if errors.Is(rpctypes.Error(err), rpctypes.ErrInvalidAuthToken) {
 		p.token.CompareAndSwap(token, nil) // the server logs a warning for each use
 	}
 	if ctx.Err() != nil && r.answer != success {
 		r.answer = noAnswer
 	}
+	if r.answer != noAnswer {
+		link.answer(r.sent, timed.written)
+	}
 	return r
+}
+
+// probeConn times a probe from when it gets a stream, and while nothing explains its silence.
+type probeConn struct {
+	grpc.ClientConnInterface
+	link   *Link
+	left   func(mark)
+	cancel context.CancelFunc
+
+	started bool
+	sent    mark
+	written int64
+}
+
+func (c *probeConn) Invoke(ctx context.Context, method string, req, reply any, opts ...grpc.CallOption) error {
+	stream, err := c.NewStream(ctx, &grpc.StreamDesc{}, method, opts...)
+	if err != nil {
+		return err
+	}
+	sent := c.link.mark(time.Now())
+	if !c.started {
+		c.started, c.sent, c.written = true, sent, c.link.written.Load()
+		c.left(sent)
+	}
+	var timeout atomic.Pointer[time.Timer]
+	timeout.Store(time.AfterFunc(probeTimeout, func() {
+		f := c.link.flow()
+		if left := time.Until(f.waitingSince(sent, probeTimeout).Add(probeTimeout)); left > 0 && ctx.Err() == nil {
+			timeout.Load().Reset(left)
+		} else {
+			c.cancel()
+		}
+	}))
+	defer timeout.Load().Stop()
+	if err := stream.SendMsg(req); err != nil && err != io.EOF {
+		return err
+	}
+	return stream.RecvMsg(reply)
+}
+
+func canImitate(s Shape) bool {
+	return s.Class.writes() && slices.Contains([]string{pb.KV_Put_FullMethodName, pb.KV_DeleteRange_FullMethodName, pb.KV_Txn_FullMethodName}, s.Method)
+}
+
+// imitate sends a request of the shape that is all padding. etcd refuses such a Put or
+// Delete for its empty key, and such a Txn does nothing.
+func (s Shape) imitate(ctx context.Context, conn grpc.ClientConnInterface) (report, error) {
+	const unusedField = 1000
+	req := &emptypb.Empty{}
+	req.ProtoReflect().SetUnknown(protowire.AppendBytes(protowire.AppendTag(nil, unusedField, protowire.BytesType), make([]byte, s.Size)))
+	err := conn.Invoke(ctx, s.Method, req, &emptypb.Empty{})
+	if code := status.Code(err); code == codes.Unavailable || code == codes.Canceled || code == codes.DeadlineExceeded {
+		return report{answer: refusal, shape: s}, err
+	}
+	return report{answer: success, shape: s}, err
 }
 
 // askRead needs no privilege: etcd confirms quorum before it checks permissions, so

@@ -48,6 +48,14 @@ func (s *sim) play(t *testing.T, line string) {
 		s.run(duration())
 	case "reads-every":
 		s.callEvery = duration()
+	case "writes-every":
+		s.writeEvery = duration()
+	case "own-load":
+		s.machine.allowance = duration()
+	case "download-for":
+		for _, name := range args[:len(args)-1] {
+			s.node(name).busyUntil = s.now.Add(duration())
+		}
 	case "round-trip":
 		for _, name := range args[:len(args)-1] {
 			s.node(name).roundTrip = duration()
@@ -77,6 +85,12 @@ func (n *node) apply(verb string) bool {
 		n.down = true
 	case "freeze":
 		n.frozen = true
+	case "blackhole":
+		n.blackholed = true
+	case "hang-reads":
+		n.readsHang = true
+	case "use-up-streams":
+		n.full = true
 	case "isolate":
 		n.isolated = true
 	case "defragment":
@@ -99,6 +113,7 @@ func (n *node) apply(verb string) bool {
 		n.streams++
 	case "heal":
 		n.down, n.frozen, n.isolated, n.defragmenting, n.learner, n.roundTrip = false, false, false, false, false, time.Millisecond
+		n.blackholed, n.readsHang = false, false
 	default:
 		return false
 	}
@@ -110,10 +125,10 @@ func (s *sim) facts() []string {
 	facts := []string{
 		"quorum=" + strings.ReplaceAll(snap.Quorum.String(), " ", "-"), "writer=" + snap.Writer,
 		fmt.Sprint("term=", snap.Term), fmt.Sprint("cluster=", snap.ClusterID),
-		fmt.Sprint("leaderless=", snap.Leaderless), fmt.Sprint("ejections=", s.ejections),
+		fmt.Sprint("leaderless=", snap.Leaderless), fmt.Sprint("ejections=", s.ejections), fmt.Sprint("spares=", s.spares),
 	}
 	for _, m := range snap.Members {
-		facts = append(facts, m.Endpoint+"="+m.State.String())
+		facts = append(facts, m.Endpoint+"="+m.State.String(), fmt.Sprint(m.Endpoint, "-redials=", m.Redials))
 	}
 	return facts
 }

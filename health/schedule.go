@@ -15,8 +15,6 @@ const (
 	statusInterval = time.Second
 	// bystanderInterval paces the probes of learners and foreign endpoints.
 	bystanderInterval = 5 * time.Second
-	// maxRedialWait bounds the wait between redials in search of a better member.
-	maxRedialWait = 10 * time.Second
 	// maxProbeBackoff bounds the wait after probes that fail at once.
 	maxProbeBackoff = time.Second
 )
@@ -33,21 +31,36 @@ const (
 	probePing
 	// probeList asks how many members the cluster has.
 	probeList
-	// redial replaces the member's connection.
+	// probeImitation is a request of a detour's shape that etcd does nothing with.
+	probeImitation
+	// redial, dialBeside and dropSpares are the methods of a [Dialer].
 	redial
+	dialBeside
+	dropSpares
 )
 
 type order struct {
 	member *member
 	action action
+	// shape is that of an imitation.
+	shape Shape
 }
 
-// probeTrack follows one kind of probe on one connection. One is in flight at most.
+func (m *member) track(a action) *probeTrack {
+	return [...]*probeTrack{&m.read, &m.status, &m.ping, &m.list, &m.imitation}[a]
+}
+
+// probeTrack follows one kind of probe on one connection. It times the latest.
 type probeTrack struct {
 	// shared is whether the probe in flight may be answered by a [Group].
 	inFlight, shared bool
 	sent, done       time.Time
 	last             answer
+	// queued probes have yet to get a stream, and so say nothing. left is when the others did.
+	queued bool
+	left   mark
+	// repeats counts the probes in a row that were superseded.
+	repeats int
 	// took is how long the latest successful probe took.
 	took     time.Duration
 	failures int
@@ -58,11 +71,15 @@ type probeTrack struct {
 }
 
 func (p *probeTrack) start(now time.Time) {
+	if p.repeats++; !p.inFlight {
+		p.repeats = 0
+	}
 	p.inFlight, p.shared, p.sent, p.pause, p.leader = true, false, now, 0, 0
+	p.queued, p.left = false, mark{at: now}
 }
 
 func (p *probeTrack) finish(now time.Time, a answer) {
-	p.inFlight, p.done, p.last = false, now, a
+	p.inFlight, p.queued, p.done, p.last = false, false, now, a
 	if p.failures++; a == success {
 		p.failures, p.took = 0, now.Sub(p.sent)
 	}
@@ -78,37 +95,79 @@ func (c *machine) orders(now time.Time) (orders []order) {
 		if !m.connected {
 			continue
 		}
-		if c.dropConnection(now, m) {
-			m.Redials++
-			orders = append(orders, order{m, redial})
-			continue
-		}
-		if !m.read.inFlight && c.wantsRead(now, m) && c.rested(now, &m.read) {
-			m.read.start(now)
-			if m.onTrial() && m.doubt.probed.IsZero() {
-				m.doubt.probed = now
+		if a, ok := c.reconnection(now, m); ok {
+			orders = append(orders, order{member: m, action: a})
+			if a == redial {
+				m.Redials++
+				continue
 			}
-			orders = append(orders, order{m, probeRead})
-		} else if m.read.inFlight && m.onTrial() && m.doubt.probed.IsZero() {
+		}
+		send := func(a action, shape Shape) {
+			m.track(a).start(now)
+			orders = append(orders, order{m, a, shape})
+		}
+		if c.free(now, m, &m.read) && c.wantsRead(now, m) && c.rested(now, &m.read) {
+			send(probeRead, Shape{})
+		}
+		if m.read.inFlight && m.onTrial() && m.doubt.probed.IsZero() {
 			m.doubt.probed = now
 		}
-		if !m.status.inFlight && c.wantsStatus(now, m) && c.rested(now, &m.status) {
-			m.status.start(now)
-			orders = append(orders, order{m, probeStatus})
+		if c.free(now, m, &m.status) && c.wantsStatus(now, m) && c.rested(now, &m.status) {
+			send(probeStatus, Shape{})
 		}
 		if m.sizeWanted && !m.list.inFlight && m.list.last != success && c.rested(now, &m.list) {
-			m.list.start(now)
-			orders = append(orders, order{m, probeList})
+			send(probeList, Shape{})
 		}
 		if !m.ping.inFlight && c.wantsPing(now, m) {
-			m.ping.start(now)
-			orders = append(orders, order{m, probePing})
+			send(probePing, Shape{})
+		}
+		if d := c.reviewDetours(now, m); d != nil && m.State == Healthy && !m.imitation.inFlight && c.rested(now, &m.imitation) {
+			send(probeImitation, d.shape)
 		}
 	}
 	if len(orders) > 0 {
 		c.reached(now, now.Add(overdueFloor)) // to time what has just gone out
 	}
 	return orders
+}
+
+// free reports whether another probe may go on a track. One in flight is enough, except
+// through what may be a proxy that gives each call another member.
+func (c *machine) free(now time.Time, m *member, p *probeTrack) bool {
+	if !p.inFlight {
+		return true
+	}
+	wait := m.patience
+	switch {
+	case p.queued || p.shared:
+		return false
+	case m.Proxy:
+	case c.mayFrontOthers(m) && m.flow.heard.After(p.left.at):
+		wait = max(2*wait, graceFloor)
+	default:
+		return false
+	}
+	return c.reached(now, c.waitingSince(now, m, p).Add(wait<<min(max(p.repeats-1, 0), 8)+c.allowance))
+}
+
+// waitingSince is the time from which silence counts against the probe in flight.
+func (*machine) waitingSince(now time.Time, m *member, p *probeTrack) time.Time {
+	if p.queued {
+		return now
+	}
+	return m.flow.waitingSince(p.left, m.patience)
+}
+
+// excuse is how much of the time from since that m's read probe has waited is the client's own doing.
+func (c *machine) excuse(now time.Time, m *member, since time.Time) time.Duration {
+	excuse := c.allowance
+	if p := &m.read; p.inFlight {
+		excuse += max(c.waitingSince(now, m, p).Sub(latest(since, p.sent)), 0)
+		if !m.flow.overtaken(p.left, m.patience) {
+			excuse += m.flow.sending
+		}
+	}
+	return excuse
 }
 
 // rested backs off after failed probes. News of a new leader is worth one at once.
@@ -134,7 +193,7 @@ func (c *machine) wantsRead(now time.Time, m *member) bool {
 		return false
 	case m.State == Learner:
 		return c.bystanderDue(now, &m.read)
-	case m.read.last == success && !m.proven.Before(m.doubt.owed):
+	case m.read.last == success && !m.read.inFlight && !m.proof(m.doubt).Before(m.doubt.owed):
 		// It has proof, and waits out its probation or the choice of a cluster.
 		return c.paused(now, &m.read, probationInterval)
 	}
@@ -158,6 +217,9 @@ func (c *machine) wantsProof(now time.Time, m *member) bool {
 		return true
 	}
 	for _, other := range c.members {
+		if !other.dead.IsZero() && c.rivalProof(other).Before(other.dead) {
+			return true
+		}
 		if c.unsettled(other) && c.reached(now, other.doubt.probeAt) {
 			return true
 		}
@@ -168,7 +230,7 @@ func (c *machine) wantsProof(now time.Time, m *member) bool {
 		if other.doubt.rivaled.IsZero() && c.reached(now, other.doubt.raised.Add(stalledAfter)) && rival.Before(other.doubt.raised) {
 			return true
 		}
-		if due, ok := c.verdictDue(other); ok && c.reached(now, due) && rival.Before(due) {
+		if due, ok := c.verdictDue(now, other); ok && c.reached(now, due) && rival.Before(due) {
 			return true
 		}
 	}
@@ -189,7 +251,7 @@ func (c *machine) wantsStatus(now time.Time, m *member) bool {
 		if m != c.writer || c.leaderUnsure.IsZero() {
 			return false
 		}
-		return m.status.sent.Before(c.leaderUnsure) || c.paused(now, &m.status, probationInterval)
+		return m.status.sent.Before(c.leaderUnsure) || c.paused(now, &m.status, max(probationInterval, now.Sub(c.leaderUnsure)/2))
 	case m.State == Foreign:
 		return c.bystanderDue(now, &m.status)
 	case m.State == Learner || m.read.last == success && !m.read.inFlight:
@@ -203,42 +265,5 @@ func (c *machine) wantsStatus(now time.Time, m *member) bool {
 
 func (c *machine) wantsPing(now time.Time, m *member) bool {
 	return m.State != Healthy && (m.status.inFlight || m.read.inFlight) &&
-		c.reached(now, latest(latest(m.answered, m.ping.done), latest(m.doubt.raised, m.doubt.owed)).Add(pingAfter))
-}
-
-// dropConnection gives up a connection that another might better, and reports whether it did.
-func (c *machine) dropConnection(now time.Time, m *member) bool {
-	switch {
-	case m.State == Healthy:
-		return false
-	case m.ping.inFlight && c.reached(now, latest(m.ping.sent, m.answered).Add(pingTimeout+2*m.Latency)):
-		// Nothing passes. TCP's own backoff could keep it dark for minutes after the network has healed.
-		m.Silences++
-		c.disconnected(now, m, "stopped answering altogether")
-		return true
-	case c.mayFrontOthers(m) && c.reached(now, latest(m.connectedAt, m.doubt.raised).Add(c.redialWait(m))):
-		m.fruitless++
-		m.connected, m.parole.promptSince = false, time.Time{}
-		if !m.State.Out() {
-			m.State, m.Reason = Connecting, "cannot prove quorum; dialing again in case another member answers"
-		}
-		return true
-	}
-	return false
-}
-
-// mayFrontOthers reports whether a new connection to the endpoint might reach another
-// member. With fewer than three endpoints, a load balancer is likely.
-func (c *machine) mayFrontOthers(m *member) bool {
-	recovering := !m.parole.promptSince.IsZero()
-	return !recovering && (m.roving || !m.hearsay && c.voters() < 3 && !c.anyHealthy())
-}
-
-// redialWait grows after a few tries, since the endpoint may be one member after all.
-func (c *machine) redialWait(m *member) time.Duration {
-	wait := graceFloor + 4*m.patience
-	if m.State == Foreign && m.fruitless < soleStreak {
-		return wait // each connection is a vote on whether the cluster was restored
-	}
-	return min(wait<<min(max(m.fruitless-2, 0), 6), maxRedialWait)
+		c.reached(now, latest(m.answered, m.ping.done, m.doubt.raised, m.doubt.owed, m.flow.receivingUntil()).Add(pingAfter))
 }

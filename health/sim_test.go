@@ -18,7 +18,11 @@ type sim struct {
 	probes   int
 	// callEvery is the interval of the caller's reads, or 0 for a quiet client.
 	callEvery time.Duration
-	turn      int
+	// writeEvery is the same for its writes.
+	writeEvery time.Duration
+	turn       int
+	// spares counts the dials beside a connection.
+	spares int
 	// ejections counts the times that a member was put out while connected.
 	ejections int
 }
@@ -32,6 +36,11 @@ type node struct {
 	latency     latency
 
 	down, frozen, isolated, defragmenting, learner, statusDenied, wiped bool
+	// blackholed members serve their peers, and readsHang ones all but linearizable reads.
+	blackholed, readsHang bool
+	// busyUntil is when the client's own bytes stop filling the link, and full whether no stream is free.
+	busyUntil time.Time
+	full      bool
 }
 
 func (n *node) observe(took, ceiling time.Duration) {
@@ -45,6 +54,7 @@ type request struct {
 	// action is a probe's kind; calls are probeRead with call set.
 	action        action
 	call, overdue bool
+	write         bool
 }
 
 func newSim(names ...string) *sim {
@@ -85,12 +95,18 @@ func (s *sim) step() {
 	ejected := s.ejected()
 	for _, o := range s.machine.advance(s.now) {
 		n := s.node(o.member.Endpoint)
-		if o.action == redial {
+		switch o.action {
+		case redial:
 			s.drop(n)
-			continue
+		case dialBeside:
+			s.spares++
+		case dropSpares:
+		default:
+			s.probes++
+			s.requests = append(s.requests, &request{node: n, sent: s.now, action: o.action})
+			track := n.track(o.action)
+			track.left.received, track.queued = n.flow.received, n.full
 		}
-		s.probes++
-		s.requests = append(s.requests, &request{node: n, sent: s.now, action: o.action})
 	}
 	s.ejections += max(s.ejected()-ejected, 0)
 }
@@ -115,16 +131,23 @@ func (s *sim) connect() (news bool) {
 			s.drop(n)
 			s.machine.disconnected(s.now, n.member, "refused")
 			news = true
-		case !n.down && !n.frozen && !n.connected:
+		case !n.down && !n.frozen && !n.blackholed && !n.connected:
 			s.machine.connected(s.now, n.member)
-			n.observe(n.roundTrip, time.Second)
+			n.latency.guess(n.roundTrip)
+			n.Latency, n.patience = n.latency.usual(), n.latency.limit()
 			news = true
+		case s.now.Before(n.busyUntil) && !n.frozen:
+			n.flow.received += 1000
+			n.flow.heard, n.flow.large = s.now, s.now
 		}
 	}
 	return news
 }
 
 func (s *sim) call() {
+	if s.writeEvery != 0 && s.now.UnixNano()%int64(s.writeEvery) == 0 && s.machine.writer != nil {
+		s.requests = append(s.requests, &request{node: s.node(s.machine.writer.Endpoint), sent: s.now, call: true, write: true})
+	}
 	if s.callEvery == 0 || s.now.UnixNano()%int64(s.callEvery) != 0 {
 		return
 	}
@@ -142,32 +165,32 @@ func (s *sim) deliver(r *request) (done, news bool) {
 	rep, answered := s.answer(r)
 	switch {
 	case answered && age >= n.roundTrip:
-	case age >= probeTimeout:
+	case s.now.Before(n.busyUntil) && !n.frozen:
+		return false, false // as package retry and the prober see it, no time has passed
+	case age >= probeTimeout && !n.full:
 		rep = report{answer: noAnswer}
-	case r.call && !r.overdue && age >= n.patience:
+	case r.call && !r.overdue && age >= n.patience+s.machine.allowance:
 		r.overdue = true
-		s.machine.overdue(s.now, n.member, r.sent)
+		s.machine.overdue(s.now, n.member, r.sent, !r.write)
 		return false, true
 	default:
 		return false, false
 	}
 	rep.sent = r.sent
+	if rep.answer != noAnswer {
+		n.flow.heard, n.flow.answered = s.now, latest(n.flow.answered, r.sent)
+	}
 	if r.action == probeRead && rep.answer == success && !n.State.Out() {
 		n.observe(age, n.patience)
 	}
-	switch {
+	switch track := n.track(r.action); {
 	case r.call && rep.answer == success:
-		n.proven = latest(n.proven, r.sent)
+		if n.proven = latest(n.proven, r.sent); !r.write {
+			n.readProven = latest(n.readProven, r.sent)
+		}
 		s.machine.heard(s.now, n.member, rep.header, true)
-	case r.call:
-	case r.action == probeRead:
-		s.machine.readDone(s.now, n.member, rep)
-	case r.action == probeStatus:
-		s.machine.statusDone(s.now, n.member, rep)
-	case r.action == probeList:
-		s.machine.listDone(s.now, n.member, rep)
-	default:
-		s.machine.pingDone(s.now, n.member, rep)
+	case !r.call && (rep.answer == success || track.sent.Equal(r.sent)):
+		s.machine.probeDone(s.now, n.member, r.action, rep)
 	}
 	return true, true
 }
@@ -177,7 +200,9 @@ func (s *sim) answer(r *request) (report, bool) {
 	h := header{cluster: n.cluster, member: n.id, term: s.term}
 	led := s.leader != nil && !s.leader.down && !s.leader.frozen && !s.leader.isolated && !n.isolated
 	switch {
-	case n.frozen:
+	case n.frozen || n.blackholed || n.full || s.now.Before(n.busyUntil):
+		return report{}, false
+	case r.action == probeRead && n.readsHang && !r.write:
 		return report{}, false
 	case r.action == probePing:
 		return report{answer: refusal}, true

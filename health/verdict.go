@@ -29,30 +29,54 @@ func (c *machine) acquit(now time.Time, m *member) {
 	case m.State == Learner || m.State == Foreign || m.State == Connecting && m.doubt.raised.IsZero():
 		m.State, m.Reason, m.doubt = Connecting, "has not proven quorum yet", doubt{raised: now, owed: m.connectedAt, routine: true}
 	}
-	if m.State != Healthy && c.cleared(m) {
+	switch {
+	case m.State == Healthy || !c.cleared(m):
+	case c.lateTooOften(now, m):
+		c.eject(now, m, lateProbation)
+		m.State, m.Reason = Slow, "answers in fits, as over a link that loses packets"
+	default:
 		c.admit(now, m)
 	}
 	// Only a member with quorum can be trusted to name the leader.
 	if s := &m.status; m.State == Healthy && s.leader != 0 {
-		if s.term >= c.term && !s.sent.Before(c.leaderUnsure) {
-			c.term, c.leader, c.leaderUnsure = s.term, s.leader, time.Time{}
+		// Its term can be stale, after a snapshot, but not its leader once it has proven quorum.
+		current := s.term >= c.term || !c.leaderUnsure.IsZero() && m.proven.After(c.leaderUnsure)
+		if current && !s.sent.Before(c.leaderUnsure) {
+			c.term, c.leader, c.leaderUnsure = max(c.term, s.term), s.leader, time.Time{}
 		}
 		s.leader = 0
 	}
 }
 
 func (c *machine) cleared(m *member) bool {
-	if m.proven.IsZero() || m.proven.Before(m.doubt.owed) {
+	if proof := m.proof(m.doubt); proof.IsZero() || proof.Before(m.doubt.owed) {
 		return false
 	}
 	if !m.parole.serving {
 		return true
 	}
-	if since := m.parole.promptSince; !since.IsZero() && m.proven.Sub(since) >= m.parole.length {
+	if since := m.parole.promptSince; !since.IsZero() && m.readProven.Sub(since) >= m.parole.length {
 		return true
 	}
 	// Probation is a luxury when no other member can serve.
 	return !c.anyHealthy() && !m.proven.Before(c.question())
+}
+
+// lateTooOften counts a suspect that has answered well behind a rival, outside an election.
+func (c *machine) lateTooOften(now time.Time, m *member) bool {
+	d := m.doubt
+	if m.State != Suspect || d.rivaled.IsZero() || d.rivaled.Sub(d.raised) >= stalledAfter || c.rivalProof(m).IsZero() {
+		return false
+	}
+	behind := now.Sub(latest(d.rivaled, m.flow.receivingUntil())) - m.flow.sending - c.allowance
+	if behind < lateAfter+c.grace(m)-graceFloor {
+		return false
+	}
+	if now.Sub(m.lateAt) > lateWindow {
+		m.late = 0
+	}
+	m.late, m.lateAt = m.late+1, now
+	return d.ofWriter || m.late >= maxLate
 }
 
 func (c *machine) admit(now time.Time, m *member) {
@@ -73,9 +97,8 @@ func (c *machine) convict(now time.Time, m *member) {
 	if !m.connected {
 		return
 	}
-	if m.State == Healthy && m.read.inFlight && !m.proven.After(m.read.sent) &&
-		c.reached(now, m.read.sent.Add(c.probePatience(m))) {
-		c.suspect(now, m, m.read.sent, "a probe is overdue")
+	if c.probeOverdue(now, m) {
+		c.suspect(now, m, doubt{owed: m.read.sent, ofReads: true}, "a probe is overdue")
 	}
 	if !m.onTrial() {
 		return
@@ -86,9 +109,33 @@ func (c *machine) convict(now time.Time, m *member) {
 	}
 	// The verdict takes a second proof, sent after the grace. A pause of the whole
 	// cluster, or of this process, then convicts nobody.
-	if due, ok := c.verdictDue(m); ok && !rival.Before(due) {
-		c.eject(now, m)
+	if due, ok := c.verdictDue(now, m); ok && !rival.Before(due) {
+		c.eject(now, m, firstProbation)
 	}
+}
+
+func (c *machine) probeOverdue(now time.Time, m *member) bool {
+	p := &m.read
+	if m.State != Healthy || !p.inFlight || p.queued || m.readProven.After(p.sent) {
+		return false
+	}
+	if m.Proxy && p.repeats < 2 {
+		return false // it says nothing of the member behind the next call
+	}
+	return c.reached(now, c.waitingSince(now, m, p).Add(c.probePatience(m)+c.allowance))
+}
+
+// awaits returns the send time from which a proof by m would change a verdict, if any would.
+func (c *machine) awaits(m *member, question time.Time) (time.Time, bool) {
+	switch {
+	case m.State == Suspect:
+		return m.doubt.owed, true
+	case c.quorum != Proven:
+		return question, true
+	case m.State == Healthy && m.proven.Before(m.wanted):
+		return m.wanted, true
+	}
+	return time.Time{}, false
 }
 
 // probePatience is how long a healthy member's probe may take before it is overdue.
@@ -119,14 +166,15 @@ func (m *member) onTrial() bool {
 
 // verdictDue times the grace from the first rival answer. Timing it from the
 // latest would put the verdict off for as long as rivals keep answering.
-func (c *machine) verdictDue(m *member) (time.Time, bool) {
-	if m.doubt.rivaled.IsZero() || m.doubt.probed.IsZero() {
+func (c *machine) verdictDue(now time.Time, m *member) (time.Time, bool) {
+	if m.doubt.rivaled.IsZero() || m.doubt.probed.IsZero() || m.read.queued {
 		return time.Time{}, false
 	}
-	return latest(m.doubt.rivaled, m.doubt.probed).Add(c.grace(m)), true
+	since := latest(m.doubt.rivaled, m.doubt.probed)
+	return since.Add(c.grace(m) + c.excuse(now, m, since)), true
 }
 
-func (c *machine) eject(now time.Time, m *member) {
+func (c *machine) eject(now time.Time, m *member, probation time.Duration) {
 	m.Faults++
 	m.State, m.Reason = Silent, silentReason
 	if m.identified && m.answered.After(m.doubt.probed) {
@@ -137,7 +185,7 @@ func (c *machine) eject(now time.Time, m *member) {
 	case !p.returned.IsZero() && now.Sub(p.returned) < max(relapseWindow, p.length):
 		*p = parole{serving: true, length: min(max(2*p.length, relapseProbation), maxProbation)}
 	default:
-		*p = parole{serving: true, length: firstProbation}
+		*p = parole{serving: true, length: probation}
 	}
 }
 
@@ -185,20 +233,33 @@ func (c *machine) gradeQuorum(now time.Time) {
 			// Probes that are denied carry no term, so an election can pass unannounced.
 			c.leader, c.leaderUnsure = 0, now
 		}
+		if c.quorum != Proven {
+			c.regained = now
+		}
 		c.quorum = Proven
 		return
 	}
 	if c.quorum == Proven {
 		c.unproven = now
 	}
-	switch {
-	case !c.reached(now, c.unproven.Add(stalledAfter)):
+	switch since := c.unproven.Add(c.proofDelay(now)); {
+	case c.quorum < Stalled && !c.reached(now, since.Add(stalledAfter)):
 		c.quorum = InDoubt
-	case !c.reached(now, c.unproven.Add(lostAfter)):
+	case c.quorum < Lost && !c.reached(now, since.Add(lostAfter)):
 		c.quorum = Stalled
 	default:
 		c.quorum = Lost
 	}
+}
+
+// proofDelay is how long a proof may take for the distance, and for the client's own doing.
+func (c *machine) proofDelay(now time.Time) (delay time.Duration) {
+	for _, m := range c.members {
+		if m.connected && !m.State.Out() && !m.read.queued {
+			delay = max(delay, 2*m.Latency+c.excuse(now, m, c.unproven))
+		}
+	}
+	return delay
 }
 
 // chooseWriter prefers the leader. Failing that it keeps to one member whose proof

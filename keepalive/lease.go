@@ -26,8 +26,10 @@ type leaseProtocol struct {
 	*renewals
 	pool *balancer.Pool
 
-	// waitingSince is when the wait for the next answer began.
+	// waitingSince is when the wait for the next answer began, and wait is the same on link.
 	waitingSince time.Time
+	wait         health.Wait
+	link         *health.Link
 	shortestTTL  time.Duration
 	// timeouts counts the legs in a row that answered nothing.
 	timeouts int
@@ -52,13 +54,14 @@ func (p *leaseProtocol) finished() bool { return p.unanswered() == 0 }
 func (p *leaseProtocol) request(req *pb.LeaseKeepAliveRequest) {
 	now := time.Now()
 	if p.unanswered() == 0 {
-		p.waitingSince = now
+		p.beginWait(now)
 	}
 	p.ask(now, req.GetID())
 }
 
 func (p *leaseProtocol) begin(l *leg) {
-	p.waitingSince, p.timing = time.Now(), false
+	p.link, p.timing = l.link, false
+	p.beginWait(time.Now())
 	if slices.Contains(l.route.Avoid, p.leader) && p.leader != nil {
 		p.shun(p.waitingSince, p.leader)
 	}
@@ -67,6 +70,12 @@ func (p *leaseProtocol) begin(l *leg) {
 		p.leader = l.conn
 	}
 	p.restart(renewalBacklog+2*l.conn.Latency(), l.member.Proxy)
+}
+
+func (p *leaseProtocol) beginWait(now time.Time) {
+	if p.waitingSince = now; p.link != nil {
+		p.wait = p.link.Wait(now)
+	}
 }
 
 func (p *leaseProtocol) shun(now time.Time, leader *balancer.Conn) {
@@ -80,7 +89,8 @@ func (p *leaseProtocol) shun(now time.Time, leader *balancer.Conn) {
 func (*leaseProtocol) vet(*leg, *pb.LeaseKeepAliveResponse, func(func())) error { return nil }
 
 func (p *leaseProtocol) reply(resp *pb.LeaseKeepAliveResponse) error {
-	p.waitingSince, p.timeouts, p.term = time.Now(), 0, max(p.term, resp.GetHeader().GetRaftTerm())
+	p.beginWait(time.Now())
+	p.timeouts, p.term = 0, max(p.term, resp.GetHeader().GetRaftTerm())
 	if ttl := time.Duration(resp.GetTTL()) * time.Second; ttl > 0 && (p.shortestTTL == 0 || ttl < p.shortestTTL) {
 		p.shortestTTL = ttl
 	}
@@ -115,22 +125,25 @@ func (p *leaseProtocol) checkAnswers(now time.Time, l *leg, v *balancer.View) (w
 		return time.Time{}, ""
 	}
 	if len(p.toCaller) > readAhead/2 {
-		p.waitingSince = now // the leg may be unread because of a slow caller, which is not the member's fault
+		p.beginWait(now) // the leg may be unread because of a slow caller, which is not the member's fault
 	}
 	patience := l.conn.Patience(health.SmallWrite)
 	if overdue := p.waitingSince.Add(2 * patience); now.Before(overdue) {
 		return overdue, ""
 	}
-	if !l.conn.ProvenSince(p.waitingSince) {
-		l.conn.Verify(p.waitingSince)
-	}
+	l.conn.Verify(p.waitingSince)
 	// A follower that forwarded the renewal to the old leader waits 7 s for it.
 	if v.Term > l.term && l.term != 0 {
 		return now, "the leader changed under a renewal"
 	}
 	// Waiting longer each time lets a cluster that is slow everywhere answer at last.
 	wait := min(max(p.shortestTTL/6, minRenewalWait), maxRenewalWait)<<min(p.timeouts/3, 4) + patience
-	if timeout := p.waitingSince.Add(wait); now.Before(timeout) {
+	since := p.waitingSince
+	if p.pool.Choose(balancer.Route{Need: balancer.Write, Avoid: []*balancer.Conn{l.conn}}) == l.conn {
+		// A new stream would queue behind the same bytes.
+		since = p.wait.Since().Add(l.conn.Allowance(now))
+	}
+	if timeout := since.Add(wait); now.Before(timeout) {
 		return timeout, ""
 	}
 	p.timeouts++

@@ -37,6 +37,7 @@ type leg struct {
 	cancel context.CancelCauseFunc
 
 	conn  *balancer.Conn
+	link  *health.Link
 	route balancer.Route
 	token string
 	// member and term are as they stood when the leg opened.
@@ -44,7 +45,6 @@ type leg struct {
 	term   uint64
 	// shunned makes the next leg avoid this member although it may be healthy.
 	shunned bool
-	onEnd   func()
 }
 
 // moveOn ends a leg but not the journey. A cause makes the next leg wait a little.
@@ -63,10 +63,14 @@ func (j *journey) open() (*leg, error) {
 			return nil, err
 		}
 		v := j.pool.View()
-		l := &leg{conn: conn, route: j.route, token: j.caller.Token(j.ctx), term: v.Term}
+		l := &leg{conn: conn, link: conn.Link(), route: j.route, token: j.caller.Token(j.ctx), term: v.Term}
 		l.member, _ = v.Member(conn)
 		l.ctx, l.cancel = context.WithCancelCause(j.ctx)
-		directed := &balancer.Directed{Context: j.caller.Outgoing(l.ctx, l.token, false), Conn: conn}
+		directed := &balancer.Directed{Context: j.caller.Outgoing(l.ctx, l.token, false), Conn: conn, Link: l.link}
+		if j.route.Need == balancer.Stream {
+			// Before it opens, so that streams which open together see each other.
+			context.AfterFunc(l.ctx, conn.Carry())
+		}
 		if l.ClientStream, err = j.streamer(directed, j.desc, j.cc, j.method, j.opts...); err == nil {
 			return l, nil
 		}
@@ -133,7 +137,7 @@ func (l *leg) accept(message any) error {
 // home is the route to the member where the stream belongs when all is well.
 func (l *leg) home() balancer.Route {
 	r := l.route
-	r.Avoid = nil
+	r.Avoid, r.Carrier = nil, l.conn
 	return r
 }
 
@@ -143,8 +147,10 @@ func (j *journey) unfit(l *leg, v *balancer.View) string {
 	switch {
 	case !listed:
 		return "its endpoint was removed"
-	case m.State == health.Unreachable || m.State == health.Foreign || m.Redials != l.member.Redials || m.State == health.Standby:
+	case m.State == health.Unreachable || m.State == health.Foreign || m.State == health.Standby:
 		return "its member is " + m.State.String()
+	case l.link.Retired():
+		return "its connection was replaced"
 	case m.State.Out() && v.Quorum == health.Proven:
 		return "its member is " + m.State.String()
 	case v.Leaderless && balancer.RequiresLeader(j.ctx):

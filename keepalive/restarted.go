@@ -5,6 +5,7 @@ import (
 	"errors"
 	"io"
 	"sync/atomic"
+	"time"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"google.golang.org/grpc/codes"
@@ -88,12 +89,19 @@ func (s *restarted) begin() error {
 }
 
 func (s *restarted) supervise(l *leg) {
-	defer l.conn.Carry()()
+	if l.route.Need != balancer.Stream {
+		defer l.conn.Carry()()
+	}
 	for {
 		v := s.pool.View()
 		m, _ := v.Member(l.conn)
 		// A transfer under way is left to finish, unless its member can send no more.
-		stuck := m.Silences != l.member.Silences || m.State == health.Partitioned && !s.finite()
+		lostAt, dead := l.link.LostAt()
+		var lost <-chan time.Time
+		if dead = dead && l.link.Retired(); dead && time.Now().Before(lostAt) {
+			dead, lost = false, time.After(time.Until(lostAt))
+		}
+		stuck := dead || m.State == health.Partitioned && !s.finite()
 		if why := s.unfit(l, v); why != "" && (!s.committed.Load() || stuck) {
 			s.leave(l, why)
 			return
@@ -102,6 +110,7 @@ func (s *restarted) supervise(l *leg) {
 		case <-l.ctx.Done():
 			return
 		case <-v.Changed():
+		case <-lost:
 		}
 	}
 }

@@ -140,9 +140,6 @@ func (s *resumed[Req, Resp, P]) serve(l *leg) error {
 		s.unwatchView()
 	})
 	s.senders.Wait()
-	if l.onEnd != nil {
-		l.onEnd()
-	}
 	if context.Cause(l.ctx) == errFinished {
 		return errFinished
 	}

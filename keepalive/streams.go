@@ -75,7 +75,7 @@ func (s *Streams) Open(ctx context.Context, desc *grpc.StreamDesc, method string
 	if err != nil {
 		return nil, err
 	}
-	return streamer(&balancer.Directed{Context: s.caller.Outgoing(ctx, s.caller.Token(ctx), false), Conn: conn}, desc, s.cc, method, opts...)
+	return streamer(&balancer.Directed{Context: s.caller.Outgoing(ctx, s.caller.Token(ctx), false), Conn: conn, Link: conn.Link()}, desc, s.cc, method, opts...)
 }
 
 func (s *Streams) openWatch(j journey) (grpc.ClientStream, error) {

@@ -31,6 +31,7 @@ type watchProtocol struct {
 	journey *journey
 
 	refreshAt, retryAt, returnAt time.Time
+	streamTest
 
 	// The rest belongs to the goroutine that reads the leg.
 	historyChecked bool
@@ -55,7 +56,7 @@ func (p *watchProtocol) begin(l *leg) {
 	p.restart(traits)
 	p.refreshAt, p.returnAt = time.Now().Add(refreshInterval), time.Time{}
 	p.historyChecked, p.loginFailure = false, nil
-	l.onEnd = l.conn.Carry()
+	p.streamTest = streamTest{quietSince: time.Now(), failures: p.failures}
 }
 
 func (p *watchProtocol) wantsCheck() bool { return p.progress.owed > 0 && p.retryAt.IsZero() }
@@ -68,11 +69,15 @@ func (p *watchProtocol) check(now time.Time, l *leg, v *balancer.View) (wake tim
 	if due(now, &p.retryAt, p.progress.owed > 0, progressRetry) {
 		p.retryProgress()
 	}
+	testAt, move := p.testStream(now, l, v)
+	if move != "" {
+		return now, move
+	}
 	home := p.journey.pool.Choose(l.home())
 	if due(now, &p.returnAt, v.Quorum == health.Proven && home != nil && home != l.conn, minReturn+rand.N(maxReturn-minReturn)) {
 		return now, "spreading streams over the members"
 	}
-	return earliest(p.refreshAt, p.retryAt, p.returnAt), ""
+	return earliest(p.refreshAt, p.retryAt, p.returnAt, testAt), ""
 }
 
 // due runs a timer for as long as condition holds, and reports each time that it fires.
@@ -99,8 +104,13 @@ func (p *watchProtocol) vet(l *leg, resp *pb.WatchResponse, locked func(func()))
 	if !resp.GetCreated() {
 		return nil
 	}
-	var lastAwaited bool
-	locked(func() { lastAwaited = len(p.awaiting) == 1 })
+	var lastAwaited, unwanted bool
+	locked(func() {
+		lastAwaited, unwanted = len(p.awaiting) == 1, len(p.awaiting) > 0 && p.awaiting[0].create.over
+	})
+	if unwanted {
+		return nil
+	}
 	var err error
 	if resp.GetCanceled() {
 		err = p.vetRefusal(l, resp)

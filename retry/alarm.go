@@ -2,22 +2,24 @@ package retry
 
 import "time"
 
-// alarm starts an attempt's supervisor if the attempt is overdue. Nearly all are
+// alarm starts an attempt's supervisor if the attempt may be overdue. Nearly all are
 // stopped in time, and are then used again.
 type alarm struct {
 	timer   *time.Timer
 	attempt *attempt
+	due     time.Time
 }
 
 func (c *Caller) setAlarm(a *attempt) *alarm {
 	a.supervised.Add(1)
+	wait := min(a.conn.Patience(a.call.plan.class), checkInterval) + a.conn.Allowance(a.sent)
 	if al, ok := c.alarms.Get().(*alarm); ok {
-		al.attempt = a
-		al.timer.Reset(a.patience())
+		al.attempt, al.due = a, a.sent.Add(wait)
+		al.timer.Reset(wait)
 		return al
 	}
-	al := &alarm{attempt: a}
-	al.timer = time.AfterFunc(a.patience(), func() { al.attempt.supervise() })
+	al := &alarm{attempt: a, due: a.sent.Add(wait)}
+	al.timer = time.AfterFunc(wait, func() { al.attempt.supervise(al.due) })
 	return al
 }
 

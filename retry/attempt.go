@@ -25,8 +25,8 @@ type result struct {
 	conn  *balancer.Conn
 	sent  time.Time
 	token string
-	// term and the member's counts are as they stood when it was sent.
-	term, faults, silences, redials uint64
+	// term and the member's faults are as they stood when it was sent.
+	term, faults uint64
 }
 
 // attempt is one try on one member. It runs on the caller's goroutine. Only if it
@@ -35,6 +35,7 @@ type attempt struct {
 	balancer.Directed
 	result
 
+	timed  health.Call
 	call   *call
 	reply  any
 	cancel context.CancelFunc
@@ -57,27 +58,15 @@ func (c *call) try(ctx context.Context, conn *balancer.Conn, reply any, opts []g
 		a = new(attempt)
 	}
 	a.call, a.reply, a.beside = c, reply, beside
-	a.result = result{conn: conn, sent: time.Now(), term: v.Term, faults: m.Faults, silences: m.Silences, redials: m.Redials}
+	a.result = result{conn: conn, sent: time.Now(), term: v.Term, faults: m.Faults}
 	if c.method != pb.Auth_Authenticate_FullMethodName {
 		a.token = c.Token(ctx)
 	}
 	// With require-leader, a member that has none refuses a write instead of sitting on it.
 	a.Context, a.cancel = context.WithCancel(c.Outgoing(ctx, a.token, c.plan.need == balancer.Write))
-	a.Conn = conn
-
-	var overdue *alarm
-	if c.plan.need != balancer.Named {
-		overdue = c.setAlarm(a)
-	}
-	conn.InFlight.Add(1)
-	err := c.invoker(&a.Directed, c.method, c.req, reply, c.cc, opts...)
-	conn.InFlight.Add(-1)
-	if err == nil {
-		err = a.accept()
-	}
-	c.clearAlarm(overdue)
-	a.cancel()
-	a.supervised.Wait()
+	a.Conn, a.Link = conn, conn.Link()
+	defer a.cancel()
+	err := a.invoke(opts)
 
 	if c.cfg.Observer != nil {
 		c.Report(Event{Kind: AttemptEnded, Method: c.method, Endpoint: conn.Name(), Duration: time.Since(a.sent), Err: err})
@@ -93,19 +82,35 @@ func (c *call) try(ctx context.Context, conn *balancer.Conn, reply any, opts []g
 	return a.result
 }
 
-func (a *attempt) patience() time.Duration {
-	patience := a.conn.Patience(a.call.plan.class)
-	if a.call.plan.class == health.Bulk {
-		return min(patience, checkInterval)
+func (a *attempt) invoke(opts []grpc.CallOption) error {
+	c := a.call
+	if a.Link == nil {
+		return a.conn.ClosedError()
 	}
-	return patience
+	a.conn.Begin(&a.timed, a.Link, c.shape(), a.sent)
+	var overdue *alarm
+	if c.plan.need != balancer.Named {
+		overdue = c.setAlarm(a)
+	}
+	a.conn.InFlight.Add(1)
+	err := c.invoker(&a.Directed, c.method, c.req, a.reply, c.cc, opts...)
+	a.conn.InFlight.Add(-1)
+	if err == nil {
+		err = a.accept()
+	}
+	code := status.Code(err)
+	c.clearAlarm(overdue)
+	a.cancel()
+	a.supervised.Wait()
+	a.timed.End(code != codes.Canceled && code != codes.DeadlineExceeded && code != codes.Unavailable)
+	return err
 }
 
 // accept hands the reply's evidence to the monitor.
 func (a *attempt) accept() error {
 	header := headerOf(a.reply)
 	plan := a.call.plan
-	if a.conn.Replied(plan.class, a.sent, header, plan.provesQuorum) || plan.need == balancer.Named {
+	if a.timed.Replied(header, plan.provesQuorum) || plan.need == balancer.Named {
 		return nil
 	}
 	if message, ok := a.reply.(proto.Message); ok {

@@ -7,30 +7,53 @@ import (
 	"time"
 
 	"google.golang.org/grpc/status"
+
+	"github.com/outrigger/outrigger/health"
 )
 
 // Each call earns a tenth of a retry, so a cluster that fails everything sees
 // little more load than the callers bring.
 const (
-	retryCost     = 10
-	initialBudget = 5 * retryCost
-	maxBudget     = 50 * retryCost
+	retryCost                = 10
+	firstRetries, maxRetries = 5 * retryCost, 50 * retryCost
 )
 
-// budget pays for retries that no member's failure explains. Its zero value holds initialBudget.
-type budget struct{ earned atomic.Int64 }
+// Each read earns a twentieth of its own hedge, and a hedge that wins is refunded. So only
+// needless hedges are limited, and those of large reads to two at a time.
+const (
+	smallHedgeCost, bulkHedgeCost = 20, 64 * smallHedgeCost
+	maxHedgeBudget                = 2 * bulkHedgeCost
+)
 
-func (b *budget) earn() {
-	if b.earned.Load() < maxBudget-initialBudget {
-		b.earned.Add(1)
+func hedgeCost(class health.Class) int64 {
+	if class.Small() {
+		return smallHedgeCost
+	}
+	return bulkHedgeCost
+}
+
+// budget pays for attempts that no member's failure explains.
+type budget struct {
+	balance atomic.Int64
+	limit   int64
+}
+
+func (b *budget) fill(balance, limit int64) {
+	b.balance.Store(balance)
+	b.limit = limit
+}
+
+func (b *budget) earn(n int64) {
+	if room := b.limit - b.balance.Load(); room > 0 {
+		b.balance.Add(min(n, room))
 	}
 }
 
-func (b *budget) spend() bool {
-	if b.earned.Add(-retryCost) >= -initialBudget {
+func (b *budget) spend(n int64) bool {
+	if b.balance.Add(-n) >= 0 || n == 0 {
 		return true
 	}
-	b.earned.Add(retryCost)
+	b.balance.Add(n)
 	return false
 }
 

@@ -43,7 +43,7 @@ type call struct {
 }
 
 func (c *call) run(reply any) error {
-	route := balancer.Route{Need: c.plan.need, Avoid: c.avoid}
+	route := balancer.Route{Need: c.plan.need, Shape: c.shape(), Avoid: c.avoid}
 	waitingSince := c.waitingSince
 	for tries := uint(1); ; tries++ {
 		conn := c.pool.Choose(route)
@@ -74,6 +74,10 @@ func (c *call) run(reply any) error {
 		}
 		waitingSince = r.sent
 	}
+}
+
+func (c *call) shape() health.Shape {
+	return health.Shape{Method: c.method, Class: c.plan.class, Size: c.plan.size}
 }
 
 // await holds the call until a member is fit for it.
@@ -118,7 +122,7 @@ func (c *call) prepareRepeat(r result) error {
 		c.refusals++
 		return c.LogIn(c.ctx, r.token, r.err, c.refusals)
 	}
-	if !r.unsent && !c.excused(r) && !c.budget.spend() {
+	if !r.unsent && !c.excused(r) && !c.retryBudget.spend(retryCost) {
 		return r.err
 	}
 	// The first failover goes at once: it is to another member, or is held anyway.

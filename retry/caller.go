@@ -56,11 +56,11 @@ type Credentials interface {
 
 // Caller runs the calls of one gRPC connection.
 type Caller struct {
-	cc      *grpc.ClientConn
-	pool    *balancer.Pool
-	cfg     Config
-	budget  budget
-	headers atomic.Pointer[headers]
+	cc                       *grpc.ClientConn
+	pool                     *balancer.Pool
+	cfg                      Config
+	retryBudget, hedgeBudget budget
+	headers                  atomic.Pointer[headers]
 	// alarms holds stopped *alarm values.
 	alarms sync.Pool
 	// receipts is nil unless writes are exactly-once.
@@ -76,6 +76,8 @@ func NewCaller(cc *grpc.ClientConn, pool *balancer.Pool, cfg Config) *Caller {
 	cfg.Jitter = cmp.Or(min(max(cfg.Jitter, 0), 1), 0.5)
 	cfg.GiveUpAfter = cmp.Or(cfg.GiveUpAfter, 30*time.Second)
 	c := &Caller{cc: cc, pool: pool, cfg: cfg}
+	c.retryBudget.fill(firstRetries, maxRetries)
+	c.hedgeBudget.fill(maxHedgeBudget, maxHedgeBudget)
 	if cfg.BatchReads {
 		c.batcher = newBatcher()
 	}
@@ -90,10 +92,13 @@ func (c *Caller) Pool() *balancer.Pool { return c.pool }
 
 // Invoke runs one unary call, using invoker for each attempt.
 func (c *Caller) Invoke(ctx context.Context, method string, req, reply any, invoker grpc.UnaryInvoker, opts ...grpc.CallOption) error {
-	c.budget.earn()
 	call := &call{
 		Caller: c, ctx: ctx, method: method, req: req, invoker: invoker, opts: opts,
 		plan: planFor(method, req), recording: recordingFor(ctx),
+	}
+	c.retryBudget.earn(1)
+	if call.plan.kind == Read {
+		c.hedgeBudget.earn(hedgeCost(call.plan.class) / 20)
 	}
 	if c.cfg.Observer != nil {
 		call.began = time.Now()

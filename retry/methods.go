@@ -119,6 +119,8 @@ type plan struct {
 	kind  Kind
 	need  balancer.Need
 	class health.Class
+	// size is about that of the request, in bytes.
+	size int
 	// provesQuorum is whether success shows that the member reached a quorum.
 	provesQuorum bool
 	resend       resend
@@ -182,63 +184,63 @@ func typed(method string, req any) any {
 func planFor(method string, req any) plan {
 	switch r := typed(method, req).(type) {
 	case *pb.RangeRequest:
-		return readPlan(!r.GetSerializable(), len(r.GetRangeEnd()) > 0)
+		return readPlan(!r.GetSerializable(), len(r.GetRangeEnd()) > 0, len(r.GetKey()))
 	case *pb.PutRequest:
-		return writePlan(Write, len(r.GetValue()) >= bulkBytes)
+		return writePlan(Write, false, len(r.GetKey())+len(r.GetValue()))
 	case *pb.DeleteRangeRequest:
-		return writePlan(Write, len(r.GetRangeEnd()) > 0)
+		return writePlan(Write, len(r.GetRangeEnd()) > 0, len(r.GetKey()))
 	case *pb.TxnRequest:
 		return txnPlan(r)
 	case *pb.LeaseGrantRequest, *pb.LeaseRevokeRequest:
-		return writePlan(Write, false)
+		return writePlan(Write, false, 0)
 	case *pb.CompactionRequest:
 		if !r.GetPhysical() {
-			return writePlan(Write, true)
+			return writePlan(Write, true, 0)
 		}
 	case *pb.LeaseLeasesRequest:
-		return readPlan(false, true)
+		return readPlan(false, true, 0)
 	case *pb.MemberListRequest:
 		if !r.GetLinearizable() {
-			return readPlan(false, false)
+			return readPlan(false, false, 0)
 		}
 	case *pb.MoveLeaderRequest:
-		return plan{kind: Write, need: balancer.Leader, class: health.Bulk}
+		return plan{kind: Write, need: balancer.Leader, class: health.Other}
 	case *pb.AlarmRequest:
 		if r.GetAction() == pb.AlarmRequest_GET {
-			return writePlan(Repeatable, false)
+			return writePlan(Repeatable, false, 0)
 		}
 	case *pb.DowngradeRequest:
 		if r.GetAction() == pb.DowngradeRequest_VALIDATE {
-			return plan{kind: Repeatable, need: balancer.Write, class: health.Bulk}
+			return plan{kind: Repeatable, need: balancer.Write, class: health.Other}
 		}
 	}
 	switch kind := kindByMethod[method]; kind {
 	case Read:
-		return plan{kind: kind, need: balancer.Read, class: health.Bulk}
+		return plan{kind: kind, need: balancer.Read, class: health.Other}
 	case Restarted:
-		return plan{kind: kind, need: balancer.LocalRead, class: health.Bulk}
+		return plan{kind: kind, need: balancer.LocalRead, class: health.Other}
 	case MemberRead, MemberWrite:
-		return plan{kind: kind, need: balancer.Named, class: health.Bulk}
+		return plan{kind: kind, need: balancer.Named, class: health.Other}
 	default:
-		return plan{kind: kind, need: balancer.Write, class: health.Bulk}
+		return plan{kind: kind, need: balancer.Write, class: health.Other}
 	}
 }
 
-func readPlan(linearizable, bulk bool) plan {
-	p := plan{kind: Read, need: balancer.LocalRead, class: health.SmallRead, provesQuorum: linearizable}
+func readPlan(linearizable, ranges bool, size int) plan {
+	p := plan{kind: Read, need: balancer.LocalRead, class: health.LocalRead, size: size, provesQuorum: linearizable}
 	if linearizable {
-		p.need = balancer.Read
+		p.need, p.class = balancer.Read, health.SmallRead
 	}
-	if bulk {
-		p.class = health.Bulk
+	if ranges {
+		p.class = health.BulkRead
 	}
 	return p
 }
 
-func writePlan(kind Kind, bulk bool) plan {
-	p := plan{kind: kind, need: balancer.Write, class: health.SmallWrite, provesQuorum: true}
-	if bulk {
-		p.class = health.Bulk
+func writePlan(kind Kind, ranges bool, size int) plan {
+	p := plan{kind: kind, need: balancer.Write, class: health.SmallWrite, size: size, provesQuorum: true}
+	if ranges || size >= bulkBytes {
+		p.class = health.BulkWrite
 	}
 	return p
 }
@@ -247,9 +249,9 @@ func txnPlan(r *pb.TxnRequest) plan {
 	var s txnShape
 	s.add(r)
 	if s.writes {
-		return writePlan(Write, s.ranges || s.bytes >= bulkBytes)
+		return writePlan(Write, s.ranges, s.bytes)
 	}
-	return readPlan(s.linearizable, s.ranges)
+	return readPlan(s.linearizable, s.ranges, s.bytes)
 }
 
 // txnShape sums up the operations in both branches of a Txn, nested ones included.
@@ -264,13 +266,14 @@ func (s *txnShape) add(r *pb.TxnRequest) {
 			switch op := op.GetRequest().(type) {
 			case *pb.RequestOp_RequestRange:
 				s.ranges = s.ranges || len(op.RequestRange.GetRangeEnd()) > 0
+				s.bytes += len(op.RequestRange.GetKey())
 				s.linearizable = s.linearizable || !op.RequestRange.GetSerializable()
 			case *pb.RequestOp_RequestTxn:
 				s.linearizable = true // etcd sends any nested Txn through Raft
 				s.add(op.RequestTxn)
 			case *pb.RequestOp_RequestPut:
 				s.writes = true
-				s.bytes += len(op.RequestPut.GetValue())
+				s.bytes += len(op.RequestPut.GetKey()) + len(op.RequestPut.GetValue())
 			case *pb.RequestOp_RequestDeleteRange:
 				s.writes = true
 				s.ranges = s.ranges || len(op.RequestDeleteRange.GetRangeEnd()) > 0

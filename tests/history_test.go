@@ -62,7 +62,7 @@ func TestWatchesThroughGRPCProxyKeepTheirOwnEvents(t *testing.T) {
 	t.Parallel()
 	for name, dial := range map[string]func(*testing.T, clientv3.Config) *clientv3.Client{
 		"outrigger": func(t *testing.T, cfg clientv3.Config) *clientv3.Client { return connect(t, cfg) },
-		"clientv3":  connectStock,
+		"clientv3":  func(t *testing.T, cfg clientv3.Config) *clientv3.Client { return connectStock(t, cfg) },
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()

@@ -14,7 +14,7 @@ const module = "github.com/outrigger/outrigger/"
 func TestPackagesKeepToTheirLayers(t *testing.T) {
 	t.Parallel()
 	mayImport := map[string][]string{
-		"health":    nil,
+		"health":    {"internal/wait"},
 		"resolver":  nil,
 		"balancer":  {"health", "resolver"},
 		"retry":     {"health", "balancer", "internal/release"},

@@ -69,7 +69,7 @@ func connectLossy(t *testing.T, cfg clientv3.Config, opts ...client.Option) *cli
 	return connectStock(t, cfg)
 }
 
-func connectStock(t *testing.T, cfg clientv3.Config) *clientv3.Client {
+func connectStock(t testing.TB, cfg clientv3.Config) *clientv3.Client {
 	t.Helper()
 	cfg.Logger = zap.NewNop()
 	cli := must(clientv3.New(cfg))

@@ -18,6 +18,7 @@ import (
 	"github.com/outrigger/outrigger/client"
 	"github.com/outrigger/outrigger/health"
 	"github.com/outrigger/outrigger/internal/cluster"
+	"github.com/outrigger/outrigger/internal/harm"
 	"github.com/outrigger/outrigger/retry"
 )
 
@@ -28,6 +29,7 @@ var faultSeconds = flag.Int("seconds", 15, "how long the benchmarks hold a fault
 
 func TestMain(m *testing.M) {
 	cluster.Main()
+	harm.Main()
 	// These tests mostly wait, so more of them fit than there are cores.
 	if err := flag.Set("test.parallel", "3"); err != nil {
 		panic(err)

@@ -63,7 +63,7 @@ func memberOf(t testing.TB, c *cluster.Cluster, id uint64) *cluster.Member {
 }
 
 // watchOn starts a watch, and returns it with the member that carries it.
-func watchOn(ctx context.Context, t *testing.T, c *cluster.Cluster, cli *clientv3.Client, key string, opts ...clientv3.OpOption) (clientv3.WatchChan, *cluster.Member) {
+func watchOn(ctx context.Context, t testing.TB, c *cluster.Cluster, cli *clientv3.Client, key string, opts ...clientv3.OpOption) (clientv3.WatchChan, *cluster.Member) {
 	t.Helper()
 	watch := cli.Watch(ctx, key, append(opts, clientv3.WithCreatedNotify())...)
 	created := nextReply(t, watch)
@@ -72,7 +72,7 @@ func watchOn(ctx context.Context, t *testing.T, c *cluster.Cluster, cli *clientv
 	return watch, memberOf(t, c, created.Header.GetMemberId())
 }
 
-func nextReply(t *testing.T, watch clientv3.WatchChan) (resp clientv3.WatchResponse) {
+func nextReply(t testing.TB, watch clientv3.WatchChan) (resp clientv3.WatchResponse) {
 	t.Helper()
 	select {
 	case resp, open := <-watch:
@@ -85,7 +85,7 @@ func nextReply(t *testing.T, watch clientv3.WatchChan) (resp clientv3.WatchRespo
 }
 
 // expectEvents requires that the watch's next events have exactly these revisions.
-func expectEvents(t *testing.T, watch clientv3.WatchChan, revisions ...int64) {
+func expectEvents(t testing.TB, watch clientv3.WatchChan, revisions ...int64) {
 	t.Helper()
 	var got []int64
 	for len(got) < len(revisions) {
@@ -111,7 +111,7 @@ func expectEnd(t *testing.T, watch clientv3.WatchChan) error {
 }
 
 // write puts a key n times, and returns the revisions.
-func write(t *testing.T, kv clientv3.KV, key string, n int) (revisions []int64) {
+func write(t testing.TB, kv clientv3.KV, key string, n int) (revisions []int64) {
 	t.Helper()
 	for i := range n {
 		resp, err := kv.Put(bounded(t), key, fmt.Sprint(i))
@@ -122,7 +122,7 @@ func write(t *testing.T, kv clientv3.KV, key string, n int) (revisions []int64) 
 }
 
 // demote makes sure that m follows, so that its failure costs no write.
-func demote(t *testing.T, c *cluster.Cluster, m *cluster.Member) {
+func demote(t testing.TB, c *cluster.Cluster, m *cluster.Member) {
 	t.Helper()
 	if must(c.Leader(t.Context())) == m {
 		require.NoError(t, c.MoveLeader(t.Context(), must(c.Follower(t.Context()))))
@@ -130,7 +130,7 @@ func demote(t *testing.T, c *cluster.Cluster, m *cluster.Member) {
 }
 
 // leaderKV writes to the present leader alone, past the faults of the client link.
-func leaderKV(t *testing.T, c *cluster.Cluster) clientv3.KV {
+func leaderKV(t testing.TB, c *cluster.Cluster) clientv3.KV {
 	t.Helper()
 	return open(t, clientv3.Config{Endpoints: []string{must(c.Leader(t.Context())).DirectEndpoint()}})
 }

@@ -16,6 +16,7 @@ import (
 	"time"
 
 	"github.com/outrigger/outrigger/internal/cluster"
+	"github.com/outrigger/outrigger/internal/harm"
 )
 
 // options are the command's flags.
@@ -26,6 +27,8 @@ type options struct {
 	cells *regexp.Regexp
 	// hold is how long a fault lasts, cell how long a healthy row is measured, and soak how long the soak runs.
 	hold, cell, soak time.Duration
+	// setups is how many the sweep draws, with seeds from seed on.
+	setups, seed uint64
 }
 
 // A section measures one thing, and writes it up as one page.
@@ -38,6 +41,7 @@ func sections() []section {
 	return []section{
 		{"faults", "Under faults", measureFaults},
 		{"healthy", "On a healthy cluster", measureHealthy},
+		{"sweep", "Do no harm", measureSweep},
 		{"cost", "Cost", measureCost},
 		{"fleet", "At fleet scale", measureFleet},
 		{"soak", "Soak", measureSoak},
@@ -46,14 +50,17 @@ func sections() []section {
 
 func main() {
 	cluster.Main()
+	harm.Main()
 	log.SetFlags(0)
 	opts, only := options{cells: regexp.MustCompile("")}, regexp.MustCompile("")
 	flag.StringVar(&opts.out, "out", "docs/results", "`directory` for the pages and the chart")
-	flag.TextVar(only, "only", only, "run the sections that match this `regexp`: faults, healthy, cost, fleet, soak")
+	flag.TextVar(only, "only", only, "run the sections that match this `regexp`: faults, healthy, sweep, cost, fleet, soak")
 	flag.TextVar(opts.cells, "cells", opts.cells, "measure the healthy rows that match this `regexp`")
 	flag.DurationVar(&opts.hold, "hold", 8*time.Second, "how long each fault lasts")
 	flag.DurationVar(&opts.cell, "cell", 6*time.Second, "how long each healthy row is measured")
 	flag.DurationVar(&opts.soak, "soak", 10*time.Minute, "how long the soak runs")
+	flag.Uint64Var(&opts.setups, "setups", 200, "how many set-ups the sweep draws")
+	flag.Uint64Var(&opts.seed, "seed", 1, "the seed of the sweep's first set-up")
 	flag.Parse()
 	if err := run(only, opts); err != nil {
 		log.Fatal(err)

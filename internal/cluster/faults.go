@@ -115,6 +115,26 @@ func (m *Member) Delay(oneWay time.Duration) {
 	m.replies.delay(oneWay)
 }
 
+// LimitBandwidth gives each direction of the client link a rate, in bits a second, that all
+// connections share. Each may have queue bytes waiting for it. Zero removes the limit.
+func (m *Member) LimitBandwidth(bitsPerSecond, queue int) {
+	m.changeLink(func(f *flow) { f.rate, f.queue = bitsPerSecond/8, queue })
+}
+
+// LosePackets loses a fraction of the client link's packets each way. As with TCP, each comes
+// again 200 ms later, and holds up those behind it.
+func (m *Member) LosePackets(fraction float64) { m.changeLink(func(f *flow) { f.loss = fraction }) }
+
+func (m *Member) changeLink(edit func(*flow)) {
+	m.requests.change(edit)
+	m.replies.change(edit)
+}
+
+// DelayPeer adds latency to each direction of the link between two members. Zero removes it.
+func (m *Member) DelayPeer(peer *Member, oneWay time.Duration) {
+	m.cluster.peers.delay(m, peer, oneWay)
+}
+
 // SkewClock makes the member's clock jump or drift, if its build is [clock.Skewable].
 func (m *Member) SkewClock(s clock.Skew) error { return clock.Set(m.clockFile(), s) }
 
@@ -142,9 +162,7 @@ func (m *Member) Snapshots(ctx context.Context) int {
 // not restart a dead member; [Cluster.Heal] does.
 func (m *Member) Heal() error {
 	m.cluster.peers.mend(m)
-	m.Delay(0)
-	m.requests.hold(false)
-	m.replies.hold(false)
+	m.changeLink(func(f *flow) { *f = flow{replaced: f.replaced} })
 	if err := m.SkewClock(clock.Skew{}); err != nil {
 		return err
 	}

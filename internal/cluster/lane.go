@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"context"
 	"io"
+	"slices"
 	"sync"
 	"time"
 )
@@ -29,7 +30,7 @@ type lane struct {
 // A chunk is data in transit. Nil data is the end of the stream.
 type chunk struct {
 	data []byte
-	read time.Time
+	left time.Time
 }
 
 func newLane(src io.Reader, dst io.Writer, v *valve) *lane {
@@ -49,12 +50,16 @@ func (l *lane) receive(ctx context.Context) {
 }
 
 func (l *lane) forward(ctx context.Context, data []byte) (ok bool) {
-	if f := l.valve.current.Load(); !f.held && f.delay == 0 && l.backlog() == 0 {
+	l.valve.taken.Add(int64(len(data)))
+	f := l.valve.current.Load()
+	if f.open() && l.backlog() == 0 {
 		_, err := l.dst.Write(data)
 		return err == nil
 	}
-	l.push(bytes.Clone(data))
-	for l.backlog() > maxQueued {
+	for part := range slices.Chunk(bytes.Clone(data), f.chunkSize()) {
+		l.push(chunk{part, l.valve.departure(f, len(part))})
+	}
+	for l.backlog() > f.backlogLimit() {
 		select {
 		case <-l.drained:
 		case <-ctx.Done():
@@ -74,7 +79,7 @@ func (l *lane) end() {
 		}
 		l.mu.Unlock()
 	}
-	l.push(nil)
+	l.push(chunk{left: time.Now()})
 }
 
 // deliver writes queued chunks as they fall due, until the stream ends.
@@ -84,7 +89,7 @@ func (l *lane) deliver(ctx context.Context) {
 		next, waiting := l.peek()
 		var filled <-chan struct{}
 		var due <-chan time.Time
-		switch left := f.delay - time.Since(next.read); {
+		switch left := f.delay - time.Since(next.left); {
 		case f.held:
 		case !waiting:
 			filled = l.filled
@@ -114,11 +119,11 @@ func (l *lane) backlog() int {
 	return l.queued
 }
 
-func (l *lane) push(data []byte) {
+func (l *lane) push(c chunk) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	l.queue = append(l.queue, chunk{data, time.Now()})
-	l.queued += len(data)
+	l.queue = append(l.queue, c)
+	l.queued += len(c.data)
 	wake(l.filled)
 }
 

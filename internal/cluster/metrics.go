@@ -15,6 +15,9 @@ func (m *Member) Connections() (open, total int) {
 	return int(m.clientRelay.open.Load()), int(m.clientRelay.accepted.Load())
 }
 
+// BytesSent counts what the member has sent through its endpoint, whether or not it arrived.
+func (m *Member) BytesSent() int64 { return m.replies.taken.Load() }
+
 // Metric reads the member's /metrics, bypassing the relay, and sums the series
 // of that name which have all the given labels, each written "name=value":
 //

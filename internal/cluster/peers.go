@@ -8,6 +8,7 @@ import (
 	"net"
 	"strings"
 	"sync"
+	"time"
 )
 
 // peerHost is the host in advertised peer URLs. It is never dialled.
@@ -55,6 +56,13 @@ func (n *peerNetwork) cut(directions ...direction) {
 	n.applyCuts()
 }
 
+func (n *peerNetwork) delay(a, b *Member, d time.Duration) {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	n.valves[direction{a, b}].delay(d)
+	n.valves[direction{b, a}].delay(d)
+}
+
 // mend undoes every cut that names m.
 func (n *peerNetwork) mend(m *Member) {
 	n.mu.Lock()
@@ -62,6 +70,11 @@ func (n *peerNetwork) mend(m *Member) {
 	for d := range n.cuts {
 		if d.from == m || d.to == m {
 			delete(n.cuts, d)
+		}
+	}
+	for d, v := range n.valves {
+		if d.from == m || d.to == m {
+			v.delay(0)
 		}
 	}
 	n.applyCuts()

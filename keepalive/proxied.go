@@ -1,0 +1,83 @@
+package keepalive
+
+import (
+	"time"
+
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+
+	"github.com/outrigger/outrigger/balancer"
+	"github.com/outrigger/outrigger/health"
+)
+
+// A watch stream through a proxy is asked for a sign of life after quietFor, and gets
+// answerWait for it. That doubles after every legsPerWait legs in a row that gave none.
+const (
+	quietFor, answerWait = 2 * time.Second, 500 * time.Millisecond
+	legsPerWait          = 6
+)
+
+// streamTest checks a watch stream by the stream itself. A proxy can give each call
+// another member, so probes through it say nothing of the one that has the stream.
+type streamTest struct {
+	quietSince time.Time
+	// wait is set while a create is unanswered, and due is the cluster's revision when that began.
+	wait *health.Wait
+	due  int64
+	// behind is whether the answer fell short of that.
+	behind, askedAgain bool
+	failures           int
+}
+
+// reply takes any message as a sign of life, unless it shows a member that has stopped applying.
+func (p *watchProtocol) reply(resp *pb.WatchResponse) error {
+	revision := resp.GetHeader().GetRevision()
+	p.behind = p.wait != nil && revision > 0 && revision < p.due && len(resp.GetEvents()) == 0
+	if !p.behind {
+		p.streamTest = streamTest{quietSince: time.Now()}
+	}
+	return p.ledger.reply(resp)
+}
+
+func (p *watchProtocol) testStream(now time.Time, l *leg, v *balancer.View) (wake time.Time, move string) {
+	if m, _ := v.Member(l.conn); !m.Proxy || m.State != health.Healthy {
+		p.wait = nil
+		return time.Time{}, ""
+	}
+	if p.wait == nil {
+		if at := p.quietSince.Add(quietFor); now.Before(at) && p.asked == 0 {
+			return at, ""
+		}
+		if p.asked == 0 && !p.askForRefusal() {
+			return now.Add(quietFor), ""
+		}
+		p.wait, p.due = new(l.link.Wait(now)), p.journey.pool.Revision()
+	}
+	limit := answerWait<<min(p.failures/legsPerWait, 6) + l.conn.Patience(health.SmallRead) + l.conn.Allowance(now)
+	if at := p.wait.Since().Add(limit); now.Before(at) {
+		return at, ""
+	}
+	if p.behind && p.asked == 0 && !p.askedAgain { // it may have caught up meanwhile
+		p.askedAgain = p.askForRefusal()
+		p.wait = new(l.link.Wait(now))
+		return now.Add(limit), ""
+	}
+	p.failures++
+	return now, "the member behind the proxy does not keep up"
+}
+
+// askForRefusal creates a watch on an empty range, which etcd refuses at once with its
+// revision. It may drop a progress request, and its own proxy answers without asking a member.
+func (l *ledger) askForRefusal() bool {
+	if !l.ordered {
+		return false
+	}
+	for _, w := range l.live {
+		key := w.request.GetKey()
+		if len(key) == 0 || string(key) == "\x00" { // as an end, that means no end
+			key = []byte{1}
+		}
+		l.place(&watch{request: &pb.WatchCreateRequest{Key: key, RangeEnd: key}, announced: true, over: true})
+		return true
+	}
+	return false
+}
