@@ -13,7 +13,9 @@ import (
 	"github.com/outrigger/outrigger/lock"
 )
 
-const lockTTL = 2 * time.Second
+// lockTTL outlasts a leader that is cut off. One that finds a lease expired just as it steps
+// down revokes it on its return, whatever its successor has confirmed.
+const lockTTL = 3 * time.Second
 
 // locks has its workers take turns at one lock, and write their token under its guard.
 // Now and then a holder crashes, and its guard is used again later.
