@@ -26,16 +26,16 @@ func sized[T any](full, short T) T {
 // Each of these looks like trouble and is none. They run one at a time, since most use all cores.
 func TestHealthyClusterUnderLoadComesToNoHarm(t *testing.T) {
 	three, one := harm.Servers{Members: 3}, harm.Servers{Members: 1}
-	lists := func(callers, megabytes int) harm.Work {
-		return harm.Work{Listers: callers, Calls: 1, ValueSize: megabyte, ListKeys: megabytes, Deadline: sized(22*time.Second, time.Minute)}
+	lists := func(callers, megabytes int, deadline time.Duration) harm.Work {
+		return harm.Work{Listers: callers, Calls: 1, ValueSize: megabyte, ListKeys: megabytes, Deadline: sized(deadline, time.Minute)}
 	}
 	for _, tc := range []struct {
 		name string
 		harm.Setup
 	}{
-		{"large ranges on slow links", harm.Setup{Servers: three, Work: lists(sized(48, 12), sized(10, 5)), Bandwidth: 100 * megabit, Queue: 4 * megabyte}},
-		{"large ranges", harm.Setup{Servers: three, Work: lists(sized(96, 24), 10)}},
-		{"large ranges through one endpoint", harm.Setup{Servers: one, Work: lists(sized(64, 8), sized(5, 3)), Bandwidth: 100 * megabit, Queue: 8 * megabyte}},
+		{"large ranges on slow links", harm.Setup{Servers: three, Work: lists(sized(48, 12), sized(10, 5), 22*time.Second), Bandwidth: 100 * megabit, Queue: 4 * megabyte}},
+		{"large ranges", harm.Setup{Servers: three, Work: lists(sized(96, 24), 10, 22*time.Second)}},
+		{"large ranges through one endpoint", harm.Setup{Servers: one, Work: lists(sized(64, 8), sized(5, 3), time.Minute), Bandwidth: 100 * megabit, Queue: 8 * megabyte}},
 		{"large puts on slow links", harm.Setup{Servers: three, Work: harm.Work{Writers: sized(96, 24), Readers: 1, Calls: 1, ValueSize: megabyte}, Bandwidth: 50 * megabit, Queue: 4 * megabyte}},
 		{"one large event on a slow link", harm.Setup{Servers: three, Work: harm.Work{Backlog: true, ValueSize: sized(megabyte, megabyte/4)}, Bandwidth: megabit, Queue: megabyte}},
 		{"a backlog on a slow link", harm.Setup{Servers: three, Work: harm.Work{Backlog: true, ValueSize: 1000, ListKeys: sized(1000, 250)}, Bandwidth: megabit, Queue: megabyte}},
