@@ -58,7 +58,7 @@ func (p *Pool) resolved(state grpcresolver.State) {
 	defer r.mu.Unlock()
 	endpoints, err := r.read(state)
 	if err != nil {
-		p.cfg.Logger.Warn("ignoring unusable etcd endpoints", zap.Error(err))
+		p.journal.write(zap.WarnLevel, "ignoring unusable etcd endpoints", zap.Error(err))
 	}
 	switch {
 	case len(endpoints) == 0:

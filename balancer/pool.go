@@ -68,7 +68,7 @@ func newPool(cc grpcbalancer.ClientConn, opts grpcbalancer.BuildOptions, binding
 	if p.cfg.Logger == nil {
 		p.cfg.Logger = zap.NewNop()
 	}
-	p.journal.log = p.cfg.Logger
+	p.journal.log, p.journal.spawn = p.cfg.Logger, p.chores.Go
 	p.ctx, p.cancel = context.WithCancel(context.Background())
 	for i := range p.turns {
 		p.turns[i].Store(uint64(rand.Uint32())) // clients must not all start on one member

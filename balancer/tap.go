@@ -4,6 +4,7 @@ import (
 	"context"
 	"encoding/binary"
 	"net"
+	"time"
 
 	grpcbalancer "google.golang.org/grpc/balancer"
 	"google.golang.org/grpc/credentials"
@@ -47,13 +48,16 @@ func (b tapBundle) NewWithMode(string) (credentials.Bundle, error)         { ret
 
 // HTTP/2's framing, from RFC 9113.
 const (
-	frameHeaderSize, settingSize = 9, 6
-	dataFrame, settingsFrame     = 0, 4
-	maxConcurrentStreams         = 3
+	frameHeaderSize, settingSize                       = 9, 6
+	dataFrame, headersFrame, resetFrame, settingsFrame = 0, 1, 3, 4
+	endStream                                          = 1
+	maxConcurrentStreams                               = 3
 	// largeFrame is the size from which a frame can take a while to arrive.
 	largeFrame = 4 << 10
 	// fullFrame is the size at which servers split a longer message.
 	fullFrame = 16 << 10
+	// streamMemory is about how long an open stream is remembered after its last large frame.
+	streamMemory = time.Second
 )
 
 // tap reports a connection's traffic. It follows the frames that arrive, without keeping any.
@@ -67,6 +71,9 @@ type tap struct {
 	// kind and size are the latest frame's, of whose payload left bytes are to come.
 	kind       byte
 	size, left int
+	// unfinished has the open streams that have had a large frame, and whether that was since swept.
+	unfinished map[uint32]bool
+	swept      time.Time
 }
 
 func (t *tap) Write(p []byte) (int, error) {
@@ -88,7 +95,8 @@ func (t *tap) received(p []byte) {
 	for rest := p; len(rest) > 0; large = large || t.inLargeFrame() {
 		rest = rest[t.consume(rest):]
 	}
-	t.link.Received(len(p), large, t.inLargeFrame() && (t.left > 0 || t.size >= fullFrame))
+	midMessage := t.inLargeFrame() && (t.left > 0 || t.size >= fullFrame)
+	t.link.Received(len(p), large, health.Arrival{MidMessage: midMessage, Unfinished: len(t.unfinished) > 0})
 }
 
 func (t *tap) inLargeFrame() bool { return t.kind == dataFrame && t.size >= largeFrame }
@@ -101,6 +109,7 @@ func (t *tap) consume(p []byte) (n int) {
 		if t.filled == 0 {
 			t.size = int(binary.BigEndian.Uint32(t.field[:]) >> 8)
 			t.kind, t.left = t.field[3], t.size
+			t.followStream(binary.BigEndian.Uint32(t.field[5:]), t.field[4])
 		}
 		return n
 	case t.kind == settingsFrame && t.size%settingSize == 0:
@@ -113,6 +122,25 @@ func (t *tap) consume(p []byte) (n int) {
 	}
 	t.left -= n
 	return n
+}
+
+func (t *tap) followStream(id uint32, flags byte) {
+	switch {
+	case t.kind == resetFrame || t.kind == headersFrame && flags&endStream != 0:
+		delete(t.unfinished, id)
+	case t.inLargeFrame():
+		// Watches stay open, and the end of a call that the client cancels is not announced.
+		if time.Since(t.swept) > streamMemory {
+			recent := map[uint32]bool{}
+			for id, since := range t.unfinished {
+				if since {
+					recent[id] = false
+				}
+			}
+			t.unfinished, t.swept = recent, time.Now()
+		}
+		t.unfinished[id] = true
+	}
 }
 
 // fill adds to a field of the given size. When that is whole, filled is 0 again.

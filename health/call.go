@@ -62,6 +62,8 @@ type Call struct {
 	typical bool
 	// stuck is set once it has been reported so.
 	stuck bool
+	// backlog is kept from the first time that it is asked about. Its progress is the time from which silence counts.
+	backlog backlog
 }
 
 // Begin fills in a call that is about to be sent over link.
@@ -115,15 +117,16 @@ func (c *Call) End(answered bool) {
 	}
 }
 
-// waitingSince is the time from which silence counts against the call. Its own reply may
-// be among the large messages that arrive, and calls of its class may be ahead of it.
-func (c *Call) waitingSince() time.Time {
-	l, f, patience := c.link, c.link.flow(), c.endpoint.Patience(c.shape.Class)
-	since := latest(f.waitingSince(c.left, patience), f.receivingUntil())
+// excusedUntil is the time from which silence counts against the call, with the allowance. Its
+// own reply may be a large message that is arriving, and calls of its class may be ahead of it.
+func (c *Call) excusedUntil(now time.Time) time.Time {
+	l, load, patience := c.link, &c.endpoint.monitor.load, c.endpoint.Patience(c.shape.Class)
+	since := l.flow().awaitingSince(c.left, patience)
 	if own := &l.classes[c.shape.Class]; !own.sent.since(l.epoch, c.left.at.Add(patience)) {
 		since = latest(since, own.arrived.load(l.epoch))
 	}
-	return since
+	c.backlog.update(load.queueing(), since)
+	return c.backlog.progress.Add(c.backlog.queueing + load.lagging(now))
 }
 
 // OverdueAt returns when the call will have waited longer than the client's own doings
@@ -133,7 +136,7 @@ func (c *Call) OverdueAt(now time.Time) time.Time {
 	if !c.shape.Class.Small() {
 		patience = min(patience, streamInterval)
 	}
-	return c.waitingSince().Add(patience + c.endpoint.Allowance(now))
+	return c.excusedUntil(now).Add(patience)
 }
 
 // DeliveredBy returns when the request must have reached a member that is taking it in.
@@ -152,6 +155,16 @@ func (c *Call) Overdue() {
 	}
 }
 
+// Excused reports that the call is late but not overdue. Unless others of its class are being
+// answered, that rests on bytes which it may or may not be behind, and a probe can tell.
+func (c *Call) Excused(now time.Time) {
+	e, l, class := c.endpoint, c.link, c.shape.Class
+	late := now.Sub(c.left.at) >= e.Patience(class)+c.backlog.queueing
+	if late && class.Small() && !l.Retired() && c.backlog.progress.After(c.left.at) && !l.classes[class].arrived.since(l.epoch, c.backlog.progress) {
+		e.Verify(c.left.at)
+	}
+}
+
 // StuckAt returns when the call will be so late that it alone may have been lost.
 func (c *Call) StuckAt(now time.Time) time.Time {
 	e, class := c.endpoint, c.shape.Class
@@ -162,7 +175,7 @@ func (c *Call) StuckAt(now time.Time) time.Time {
 			wait = max(wait, firstBulkWait)
 		}
 	}
-	return c.waitingSince().Add(wait + e.Allowance(now))
+	return c.excusedUntil(now).Add(wait)
 }
 
 // Stuck reports that [Call.StuckAt] has passed. It returns true once the member has proven
@@ -192,7 +205,4 @@ type Wait struct {
 func (l *Link) Wait(now time.Time) Wait { return Wait{l, l.mark(now)} }
 
 // Since returns the time from which silence counts against the stream.
-func (w Wait) Since() time.Time {
-	f := w.link.flow()
-	return latest(f.waitingSince(w.left, overdueFloor), f.receivingUntil())
-}
+func (w Wait) Since() time.Time { return w.link.flow().awaitingSince(w.left, overdueFloor) }

@@ -235,7 +235,9 @@ func (e *Endpoint) Patience(class Class) time.Duration {
 }
 
 // Allowance is how much longer any call may take for the client's own load and pauses.
-func (e *Endpoint) Allowance(now time.Time) time.Duration { return e.monitor.load.allowance(now) }
+func (e *Endpoint) Allowance(now time.Time) time.Duration {
+	return e.monitor.load.queueing() + e.monitor.load.lagging(now)
+}
 
 // Woke reports that a timer of the client's, which was due at the given time, is running now.
 func (e *Endpoint) Woke(due time.Time) { e.monitor.woke(due) }

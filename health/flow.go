@@ -18,18 +18,27 @@ type mark struct {
 	received int64
 }
 
+// Arrival says how far the large messages on a connection have got.
+type Arrival struct {
+	// MidMessage is whether more of the latest frame's message is to come.
+	MidMessage bool
+	// Unfinished is whether a stream that has lately had a part of one is still open.
+	Unfinished bool
+}
+
 // flow is what has passed over one connection. It tells how much of a request's wait
 // the client's own traffic explains.
 type flow struct {
 	received int64
 	// heard is when any byte last arrived, and large when a part of a large message did.
 	heard, large time.Time
-	// midMessage is whether more of that message is to come.
-	midMessage bool
+	Arrival
 	// answered is when the youngest request that has an answer was sent.
 	answered time.Time
 	// sending is how long the requests that the member has yet to take in may need to reach it.
 	sending time.Duration
+	// owed is whether a call is in flight that etcd answers within its own time limit.
+	owed bool
 }
 
 // overtaken reports whether the connection has carried a request there and back that left
@@ -40,7 +49,7 @@ func (f flow) overtaken(m mark, margin time.Duration) bool {
 
 // receivingUntil is how long large messages explain the wait for one that may be among them.
 func (f flow) receivingUntil() time.Time {
-	if f.midMessage {
+	if f.MidMessage {
 		return f.large.Add(frameWait)
 	}
 	return f.large
@@ -59,4 +68,12 @@ func (f flow) waitingSince(m mark, margin time.Duration) time.Time {
 		behind = f.heard
 	}
 	return latest(m.at, behind, f.receivingUntil())
+}
+
+// awaitingSince is the same for a request whose own answer may be large.
+func (f flow) awaitingSince(m mark, margin time.Duration) time.Time {
+	if f.Unfinished {
+		return latest(f.waitingSince(m, margin), f.receivingUntil())
+	}
+	return f.waitingSince(m, margin)
 }

@@ -23,9 +23,9 @@ const (
 type Link struct {
 	epoch time.Time
 
-	received, written atomic.Int64
-	heard, large      instant
-	midMessage        atomic.Bool
+	received, written      atomic.Int64
+	heard, large           instant
+	midMessage, unfinished atomic.Bool
 	// answered is the send time of the youngest answered request, before which delivered bytes were written.
 	answered  instant
 	delivered atomic.Int64
@@ -48,16 +48,16 @@ type Link struct {
 	cancel context.CancelFunc
 }
 
-// Received reports bytes that have arrived. large is whether some belong to a large
-// message, and midMessage whether more of that is to come.
-func (l *Link) Received(n int, large, midMessage bool) {
+// Received reports bytes that have arrived. large is whether some belong to a large message.
+func (l *Link) Received(n int, large bool, a Arrival) {
 	now := time.Now()
 	l.received.Add(int64(n))
 	l.heard.raise(l.epoch, now)
 	if large {
 		l.large.raise(l.epoch, now)
 	}
-	l.midMessage.Store(midMessage)
+	l.midMessage.Store(a.MidMessage)
+	l.unfinished.Store(a.Unfinished)
 }
 
 // Written reports bytes that were handed to the network.
@@ -71,6 +71,9 @@ func (l *Link) Outstanding() int64 { return l.outstanding.Load() }
 
 // Backlogged reports whether a further write would queue behind the client's own.
 func (l *Link) Backlogged() bool {
+	if limit := l.streamLimit.Load(); limit > 0 && l.calls.Load() >= limit {
+		return true
+	}
 	outstanding, rate := l.outstanding.Load(), l.rate.Load()
 	if outstanding < fewBytes || rate == 0 {
 		return outstanding >= firstWindow
@@ -107,7 +110,9 @@ func (l *Link) mark(now time.Time) mark { return mark{now, l.received.Load()} }
 
 func (l *Link) flow() flow {
 	return flow{
-		received: l.received.Load(), heard: l.heard.load(l.epoch), large: l.large.load(l.epoch), midMessage: l.midMessage.Load(),
+		received: l.received.Load(), heard: l.heard.load(l.epoch), large: l.large.load(l.epoch),
+		MidMessage: l.midMessage.Load(), Unfinished: l.unfinished.Load(),
+		owed:     l.calls.Load() > 0,
 		answered: l.answered.load(l.epoch), sending: l.sendingTime(min(l.written.Load()-l.delivered.Load(), l.outstanding.Load())),
 	}
 }

@@ -24,13 +24,30 @@ type load struct {
 	lag         atomic.Pointer[fading]
 }
 
-// allowance is how much later than usual any answer may come for that.
-func (l *load) allowance(now time.Time) time.Duration {
-	allowance := time.Duration(l.small.Load())*smallCallCost + time.Duration(l.bulk.Load()*l.bulkCost.Load())
+// queueing is how much later than usual any answer may come for the calls in flight.
+func (l *load) queueing() time.Duration {
+	return time.Duration(l.small.Load())*smallCallCost + time.Duration(l.bulk.Load()*l.bulkCost.Load())
+}
+
+// lagging is the same for a client that runs behind.
+func (l *load) lagging(now time.Time) time.Duration {
 	if lag := l.lag.Load(); lag != nil {
-		allowance += 2 * lag.at(now)
+		return 2 * lag.at(now)
 	}
-	return allowance
+	return 0
+}
+
+// backlog is the queueing that excuses one wait. It rises only with progress: calls that
+// hang behind the wait would otherwise excuse it for as long as they kept coming.
+type backlog struct {
+	queueing time.Duration
+	progress time.Time
+}
+
+func (b *backlog) update(queueing time.Duration, progress time.Time) {
+	if progress.After(b.progress) || queueing < b.queueing {
+		*b = backlog{queueing, latest(progress, b.progress)}
+	}
 }
 
 func (l *load) counter(class Class) *atomic.Int64 {

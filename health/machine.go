@@ -60,8 +60,8 @@ type machine struct {
 	// unproven is when quorum last ceased to be proven, and regained when it last came to be.
 	unproven, regained time.Time
 	writer             *member
-	// allowance is how much later than usual any answer may come, for the client's own load and pauses.
-	allowance time.Duration
+	// queueing and lagging are how much later than usual any answer may come, for the client's own load and pauses.
+	queueing, lagging time.Duration
 
 	slack      time.Duration
 	slackGrown time.Time
@@ -96,6 +96,8 @@ type member struct {
 	// dead is when the connection was found to deliver nothing, or zero.
 	dead time.Time
 	flow flow
+	// backlog is that of its read probe.
+	backlog backlog
 
 	learner    bool
 	leaderless bool
@@ -176,6 +178,11 @@ func (c *machine) advance(now time.Time) []order {
 	c.wake = time.Time{}
 	c.chooseCluster(now)
 	for _, m := range c.members {
+		progress := now
+		if m.read.inFlight {
+			progress = latest(m.read.sent, m.proven, m.flow.large)
+		}
+		m.backlog.update(c.queueing, progress)
 		c.acquit(now, m)
 	}
 	for _, m := range c.members {
@@ -185,6 +192,9 @@ func (c *machine) advance(now time.Time) []order {
 	c.chooseWriter()
 	return c.orders(now)
 }
+
+// allowance is how much later than usual m's answers may come.
+func (c *machine) allowance(m *member) time.Duration { return m.backlog.queueing + c.lagging }
 
 // reached reports whether t has come, and otherwise books a wake-up for it.
 func (c *machine) reached(now, t time.Time) bool {

@@ -46,8 +46,8 @@ type Monitor struct {
 	endpoints map[*member]*Endpoint
 	started   bool
 	timer     *time.Timer
-	// allowance is the recent peak of the load's. A member can still be applying a burst that is over.
-	allowance fading
+	// queueing is the recent peak of the load's. A member can still be applying a burst that is over.
+	queueing fading
 }
 
 // NewMonitor returns a monitor with no endpoints. It sends no probe before [Monitor.Start].
@@ -211,10 +211,10 @@ func (m *Monitor) missedProof() bool {
 
 // collect brings in what calls and connections have recorded without the lock.
 func (m *Monitor) collect(now time.Time) {
-	if allowance := m.load.allowance(now); allowance >= m.allowance.at(now) {
-		m.allowance = fading{allowance, now}
+	if queueing := m.load.queueing(); queueing >= m.queueing.at(now) {
+		m.queueing = fading{queueing, now}
 	}
-	m.machine.allowance = m.allowance.at(now)
+	m.machine.queueing, m.machine.lagging = m.queueing.at(now), m.load.lagging(now)
 	for member, e := range m.endpoints {
 		member.proven = latest(member.proven, e.proven.load(m.epoch))
 		member.readProven = latest(member.readProven, e.readProven.load(m.epoch))

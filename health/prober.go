@@ -5,6 +5,7 @@ import (
 	"errors"
 	"io"
 	"slices"
+	"sync"
 	"sync/atomic"
 	"time"
 
@@ -175,9 +176,11 @@ func askPing(ctx context.Context, conn grpc.ClientConnInterface) (report, error)
 // askUnprivileged learns what it can where Status is for root alone: everything but
 // the leader's identity and the version.
 func askUnprivileged(ctx context.Context, conn grpc.ClientConnInterface) report {
-	members, _ := pb.NewClusterClient(conn).MemberList(ctx, &pb.MemberListRequest{})
-	ctx = metadata.AppendToOutgoingContext(ctx, rpctypes.MetadataRequireLeaderKey, rpctypes.MetadataHasLeader)
-	_, err := askPing(ctx, conn)
+	var members *pb.MemberListResponse
+	var listing sync.WaitGroup
+	listing.Go(func() { members, _ = pb.NewClusterClient(conn).MemberList(ctx, &pb.MemberListRequest{}) })
+	_, err := askPing(metadata.AppendToOutgoingContext(ctx, rpctypes.MetadataRequireLeaderKey, rpctypes.MetadataHasLeader), conn)
+	listing.Wait()
 	return report{
 		answer:     success,
 		header:     headerOf(members.GetHeader()),

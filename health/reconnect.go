@@ -52,10 +52,20 @@ func (c *machine) noteDeath(now time.Time, m *member) {
 	switch {
 	case m.State == Healthy || heard.After(m.dead) && !m.dead.IsZero():
 		m.dead = time.Time{}
-	case !m.dead.IsZero() || !m.ping.inFlight || m.ping.queued:
-	case c.reached(now, latest(m.ping.left.at, heard).Add(pingTimeout+2*m.Latency+m.flow.sending+c.allowance)):
+	case !m.dead.IsZero() || !m.ping.inFlight:
+	case m.ping.queued:
+		if c.streamsStuck(now, m) {
+			m.dead = now
+		}
+	case c.reached(now, latest(m.ping.left.at, heard).Add(pingTimeout+2*m.Latency+m.flow.sending+c.allowance(m))):
 		m.dead = now
 	}
+}
+
+// streamsStuck reports whether probes have waited for a stream, with no byte arriving, for
+// longer than a live member takes over the calls that hold them all.
+func (c *machine) streamsStuck(now time.Time, m *member) bool {
+	return c.reached(now, latest(m.read.sent, m.flow.heard).Add(probeTimeout+m.flow.sending+c.allowance(m)))
 }
 
 // othersOutlive reports whether another member has proven quorum since m's connection was

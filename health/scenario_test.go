@@ -51,7 +51,7 @@ func (s *sim) play(t *testing.T, line string) {
 	case "writes-every":
 		s.writeEvery = duration()
 	case "own-load":
-		s.machine.allowance = duration()
+		s.machine.queueing = duration()
 	case "download-for":
 		for _, name := range args[:len(args)-1] {
 			s.node(name).busyUntil = s.now.Add(duration())

@@ -147,7 +147,7 @@ func (c *machine) free(now time.Time, m *member, p *probeTrack) bool {
 	default:
 		return false
 	}
-	return c.reached(now, c.waitingSince(now, m, p).Add(wait<<min(max(p.repeats-1, 0), 8)+c.allowance))
+	return c.reached(now, c.waitingSince(now, m, p).Add(wait<<min(max(p.repeats-1, 0), 8)+c.allowance(m)))
 }
 
 // waitingSince is the time from which silence counts against the probe in flight.
@@ -160,7 +160,7 @@ func (*machine) waitingSince(now time.Time, m *member, p *probeTrack) time.Time 
 
 // excuse is how much of the time from since that m's read probe has waited is the client's own doing.
 func (c *machine) excuse(now time.Time, m *member, since time.Time) time.Duration {
-	excuse := c.allowance
+	excuse := c.allowance(m)
 	if p := &m.read; p.inFlight {
 		excuse += max(c.waitingSince(now, m, p).Sub(latest(since, p.sent)), 0)
 		if !m.flow.overtaken(p.left, m.patience) {
@@ -264,6 +264,12 @@ func (c *machine) wantsStatus(now time.Time, m *member) bool {
 }
 
 func (c *machine) wantsPing(now time.Time, m *member) bool {
+	// Only a later request can show that a probe is not behind the bytes that keep arriving.
+	if p := &m.read; p.inFlight && !p.queued && !p.shared && m.flow.received-p.left.received >= fewBytes/4 {
+		if due := p.left.at.Add(m.patience); m.ping.sent.Before(due) && !m.flow.overtaken(p.left, m.patience) && c.reached(now, due.Add(c.allowance(m))) {
+			return true
+		}
+	}
 	return m.State != Healthy && (m.status.inFlight || m.read.inFlight) &&
 		c.reached(now, latest(m.answered, m.ping.done, m.doubt.raised, m.doubt.owed, m.flow.receivingUntil()).Add(pingAfter))
 }

@@ -84,6 +84,9 @@ func (s *sim) step() {
 	s.now = s.now.Add(time.Millisecond)
 	news := s.connect()
 	s.call()
+	for _, n := range s.nodes {
+		n.flow.owed = n.full && s.callEvery != 0
+	}
 	s.requests = slices.DeleteFunc(s.requests, func(r *request) bool {
 		done, told := s.deliver(r)
 		news = news || told
@@ -169,7 +172,7 @@ func (s *sim) deliver(r *request) (done, news bool) {
 		return false, false // as package retry and the prober see it, no time has passed
 	case age >= probeTimeout && !n.full:
 		rep = report{answer: noAnswer}
-	case r.call && !r.overdue && age >= n.patience+s.machine.allowance:
+	case r.call && !r.overdue && age >= n.patience+s.machine.queueing:
 		r.overdue = true
 		s.machine.overdue(s.now, n.member, r.sent, !r.write)
 		return false, true

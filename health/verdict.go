@@ -68,7 +68,7 @@ func (c *machine) lateTooOften(now time.Time, m *member) bool {
 	if m.State != Suspect || d.rivaled.IsZero() || d.rivaled.Sub(d.raised) >= stalledAfter || c.rivalProof(m).IsZero() {
 		return false
 	}
-	behind := now.Sub(latest(d.rivaled, m.flow.receivingUntil())) - m.flow.sending - c.allowance
+	behind := now.Sub(latest(d.rivaled, m.flow.receivingUntil())) - m.flow.sending - c.allowance(m)
 	if behind < lateAfter+c.grace(m)-graceFloor {
 		return false
 	}
@@ -116,13 +116,16 @@ func (c *machine) convict(now time.Time, m *member) {
 
 func (c *machine) probeOverdue(now time.Time, m *member) bool {
 	p := &m.read
-	if m.State != Healthy || !p.inFlight || p.queued || m.readProven.After(p.sent) {
+	if m.State != Healthy || !p.inFlight || m.readProven.After(p.sent) {
 		return false
+	}
+	if p.queued {
+		return m.flow.owed && c.streamsStuck(now, m)
 	}
 	if m.Proxy && p.repeats < 2 {
 		return false // it says nothing of the member behind the next call
 	}
-	return c.reached(now, c.waitingSince(now, m, p).Add(c.probePatience(m)+c.allowance))
+	return c.reached(now, c.waitingSince(now, m, p).Add(c.probePatience(m)+c.allowance(m)))
 }
 
 // awaits returns the send time from which a proof by m would change a verdict, if any would.

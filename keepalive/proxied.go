@@ -51,6 +51,11 @@ func (p *watchProtocol) testStream(now time.Time, l *leg, v *balancer.View) (wak
 			return now.Add(quietFor), ""
 		}
 		p.wait, p.due = new(l.link.Wait(now)), p.journey.pool.Revision()
+		for _, m := range p.journey.pool.Snapshot().Members {
+			if m.Endpoint == l.conn.Name() { // a client that only watches has it from probes alone
+				p.due = max(p.due, m.Revision)
+			}
+		}
 	}
 	limit := answerWait<<min(p.failures/legsPerWait, 6) + l.conn.Patience(health.SmallRead) + l.conn.Allowance(now)
 	if at := p.wait.Since().Add(limit); now.Before(at) {

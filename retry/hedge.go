@@ -53,9 +53,14 @@ func (s *supervisor) tryHedge(v *balancer.View, m health.Member, stuck bool) boo
 		s.reached(s.now.Add(hedgePoll))
 		return false
 	}
-	s.hedges++
 	s.call.Report(Event{Kind: Hedged, Method: s.call.method, Endpoint: conn.Name()})
-	if s.overtaken = s.runHedge(conn, beside); s.overtaken == nil {
+	began := time.Now()
+	// If the first reply turns out to be on its way, the second would only take the link from it.
+	arriving := func() bool { return !proven && conn.Link() != s.Link && s.Link.ReceivedLargeSince(began) }
+	if s.overtaken = s.runHedge(conn, beside, arriving); s.overtaken == nil {
+		if !arriving() { // else it may have been another call's reply
+			s.hedges++
+		}
 		s.reached(s.now.Add(hedgePoll))
 		return false
 	}
@@ -73,7 +78,7 @@ type hedge struct {
 }
 
 // runHedge returns the hedge if it got an answer that another try would not better.
-func (a *attempt) runHedge(conn *balancer.Conn, beside []*balancer.Conn) *hedge {
+func (a *attempt) runHedge(conn *balancer.Conn, beside []*balancer.Conn, needless func() bool) *hedge {
 	h := &hedge{reply: reflect.New(reflect.TypeOf(a.reply).Elem()).Interface()}
 	opts := []grpc.CallOption{grpc.Header(&h.header), grpc.Trailer(&h.trailer), grpc.Peer(&h.peer)}
 	for _, opt := range a.call.opts {
@@ -87,11 +92,9 @@ func (a *attempt) runHedge(conn *balancer.Conn, beside []*balancer.Conn) *hedge 
 	ctx, cancel := context.WithCancel(a.call.ctx)
 	defer cancel()
 	defer context.AfterFunc(a.Context, cancel)()
-	// If the first reply turns out to be on its way, the second would only take the link from it.
-	began := time.Now()
 	var poll atomic.Pointer[time.Timer]
 	poll.Store(time.AfterFunc(time.Hour, func() {
-		if a.Link.ReceivedLargeSince(began) {
+		if needless() {
 			cancel()
 		} else if ctx.Err() == nil {
 			poll.Load().Reset(hedgePoll)

@@ -78,6 +78,7 @@ func (s *supervisor) reportDelay() {
 	switch {
 	case !s.reached(s.timed.OverdueAt(s.now)):
 		s.overdue = time.Time{}
+		s.timed.Excused(s.now)
 	case s.overdue.IsZero():
 		s.overdue, s.checked = s.now, s.now
 		s.timed.Overdue()

@@ -182,16 +182,10 @@ func TestRevocationThatAMemberHasMissedEndsOneWatch(t *testing.T) {
 	require.NoError(t, c.WaitHealthy(t.Context()))
 	// This stands in for a member that lags: the check of its history runs after the revocation.
 	var armed atomic.Bool
-	user.DialOptions = []grpc.DialOption{
-		grpc.WithChainUnaryInterceptor(func(ctx context.Context, method string, req, reply any, cc *grpc.ClientConn, invoke grpc.UnaryInvoker, opts ...grpc.CallOption) error {
-			if read, ok := req.(*pb.RangeRequest); ok && string(read.GetKey()) == "lent" {
-				_, err := c.Admin().RoleRevokePermission(ctx, appUser, "lent", "")
-				assert.NoError(t, err)
-			}
-			return invoke(ctx, method, req, reply, cc, opts...)
-		}),
-		grpc.WithStatsHandler(&laggingCreate{armed: &armed}),
-	}
+	user.DialOptions = []grpc.DialOption{grpc.WithStatsHandler(&laggingCreate{armed: &armed, then: func() {
+		_, err := c.Admin().RoleRevokePermission(bounded(t), appUser, "lent", "")
+		assert.NoError(t, err)
+	}})}
 	cli := connect(t, user)
 	revoked, home := watchOn(t.Context(), t, c, cli, "lent")
 	kept, _ := watchOn(t.Context(), t, c, cli, "app/k")
@@ -206,12 +200,14 @@ func TestRevocationThatAMemberHasMissedEndsOneWatch(t *testing.T) {
 type laggingCreate struct {
 	wiretap
 	armed *atomic.Bool
+	then  func()
 }
 
 func (l *laggingCreate) HandleRPC(_ context.Context, s stats.RPCStats) {
 	if in, ok := s.(*stats.InPayload); ok {
 		if resp, ok := in.Payload.(*pb.WatchResponse); ok && resp.GetCreated() && l.armed.Swap(false) {
 			resp.Header.Revision = 1
+			l.then()
 		}
 	}
 }
