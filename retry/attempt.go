@@ -50,7 +50,15 @@ type attempt struct {
 	givenUp string
 }
 
-func (c *call) try(ctx context.Context, conn *balancer.Conn, reply any, opts []grpc.CallOption, beside []*balancer.Conn) result {
+// try is in steps so that little of it is on the stack during the call. With a frame larger
+// than clientv3's, each caller's stack would double once more, which a burst pays for.
+func (c *call) try(ctx context.Context, conn *balancer.Conn, reply any, opts []grpc.CallOption, beside []*balancer.Conn) *result {
+	a := c.newAttempt(ctx, conn, reply, beside)
+	defer a.cancel()
+	return a.conclude(ctx, opts, a.invoke(opts))
+}
+
+func (c *call) newAttempt(ctx context.Context, conn *balancer.Conn, reply any, beside []*balancer.Conn) *attempt {
 	v := c.pool.View()
 	m, _ := v.Member(conn)
 	a := &c.first
@@ -65,21 +73,23 @@ func (c *call) try(ctx context.Context, conn *balancer.Conn, reply any, opts []g
 	// With require-leader, a member that has none refuses a write instead of sitting on it.
 	a.Context, a.cancel = context.WithCancel(c.Outgoing(ctx, a.token, c.plan.need == balancer.Write))
 	a.Conn, a.Link = conn, conn.Link()
-	defer a.cancel()
-	err := a.invoke(opts)
+	return a
+}
 
+func (a *attempt) conclude(ctx context.Context, opts []grpc.CallOption, err error) *result {
+	c := a.call
 	if c.cfg.Observer != nil {
-		c.Report(Event{Kind: AttemptEnded, Method: c.method, Endpoint: conn.Name(), Duration: time.Since(a.sent), Err: err})
+		c.Report(Event{Kind: AttemptEnded, Method: c.method, Endpoint: a.conn.Name(), Duration: time.Since(a.sent), Err: err})
 	}
-	c.recording.add(Attempt{Endpoint: conn.Name(), Hedge: len(beside) > 0, Err: err})
+	c.recording.add(Attempt{Endpoint: a.conn.Name(), Hedge: len(a.beside) > 0, Err: err})
 	switch {
 	case err == nil:
 	case a.overtaken != nil:
-		return a.overtaken.handOver(reply, opts)
+		return a.overtaken.handOver(a.reply, opts)
 	default:
 		a.fail(ctx, err)
 	}
-	return a.result
+	return &a.result
 }
 
 func (a *attempt) invoke(opts []grpc.CallOption) error {

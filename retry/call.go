@@ -43,20 +43,11 @@ type call struct {
 }
 
 func (c *call) run(reply any) error {
-	route := balancer.Route{Need: c.plan.need, Shape: c.shape(), Avoid: c.avoid}
-	waitingSince := c.waitingSince
+	avoid, waitingSince := c.avoid, c.waitingSince
 	for tries := uint(1); ; tries++ {
-		conn := c.pool.Choose(route)
-		if conn == nil {
-			var err error
-			held := time.Now()
-			conn, err = c.await(route, waitingSince)
-			if route.Need == balancer.Write {
-				c.Report(Event{Kind: WriteHeld, Method: c.method, Duration: time.Since(held), Err: err})
-			}
-			if err != nil {
-				return err
-			}
+		conn, err := c.choose(avoid, waitingSince)
+		if err != nil {
+			return err
 		}
 		r := c.try(c.ctx, conn, reply, c.opts, nil)
 		if c.answered = r.conn; r.err == nil {
@@ -70,10 +61,23 @@ func (c *call) run(reply any) error {
 			return err
 		}
 		if r.rule.Action == FailOver {
-			route.Avoid = []*balancer.Conn{r.conn}
+			avoid = []*balancer.Conn{r.conn}
 		}
 		waitingSince = r.sent
 	}
+}
+
+func (c *call) choose(avoid []*balancer.Conn, waitingSince time.Time) (*balancer.Conn, error) {
+	route := balancer.Route{Need: c.plan.need, Shape: c.shape(), Avoid: avoid}
+	if conn := c.pool.Choose(route); conn != nil {
+		return conn, nil
+	}
+	held := time.Now()
+	conn, err := c.await(route, waitingSince)
+	if route.Need == balancer.Write {
+		c.Report(Event{Kind: WriteHeld, Method: c.method, Duration: time.Since(held), Err: err})
+	}
+	return conn, err
 }
 
 func (c *call) shape() health.Shape {
@@ -117,7 +121,7 @@ func (c *call) ended(err error) bool {
 }
 
 // prepareRepeat returns nil once the next attempt may go, or else the call's error.
-func (c *call) prepareRepeat(r result) error {
+func (c *call) prepareRepeat(r *result) error {
 	if r.rule.Action == LogIn {
 		c.refusals++
 		return c.LogIn(c.ctx, r.token, r.err, c.refusals)
@@ -137,7 +141,7 @@ func (c *call) prepareRepeat(r result) error {
 
 // excused reports whether an election or a member's failure explains the error. Such
 // retries are free: they end with their cause, and must not drain the budget.
-func (c *call) excused(r result) bool {
+func (c *call) excused(r *result) bool {
 	if r.rule.Action != FailOver {
 		return false
 	}

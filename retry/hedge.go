@@ -71,7 +71,7 @@ func (s *supervisor) tryHedge(v *balancer.View, m health.Member, stuck bool) boo
 // hedge is a second attempt at a read. It has its own place for everything that a
 // call writes to, since the first attempt is still running.
 type hedge struct {
-	result
+	*result
 	reply           any
 	header, trailer metadata.MD
 	peer            peer.Peer
@@ -110,7 +110,7 @@ func (a *attempt) runHedge(conn *balancer.Conn, beside []*balancer.Conn, needles
 }
 
 // handOver gives the hedge's answer to the caller of the attempt that it overtook.
-func (h *hedge) handOver(reply any, opts []grpc.CallOption) result {
+func (h *hedge) handOver(reply any, opts []grpc.CallOption) *result {
 	if message, ok := reply.(proto.Message); ok {
 		answer, _ := h.reply.(proto.Message)
 		proto.Reset(message)
