@@ -16,8 +16,9 @@ const (
 	LocalRead
 	// SmallWrite is a small request that goes through Raft.
 	SmallWrite
-	// BulkRead and BulkWrite take a time that says more about their size than about the member.
+	// BulkRead takes a time that says more about its size than about the member.
 	BulkRead
+	// BulkWrite is the same for a write.
 	BulkWrite
 	// Other calls may wait by design. They are no load, and their silence is no evidence.
 	Other

@@ -16,7 +16,10 @@ const (
 	// It is HTTP/2's initial window.
 	firstWindow = 64 << 10
 	// maxWriteQueue is how long writes may queue for one member before others take some.
-	maxWriteQueue = 50 * time.Millisecond
+	// Small ones mostly wait for the cluster, where that would gain nothing. Those of largeWrite
+	// bytes wait for the link, and get maxLargeWriteQueue.
+	maxWriteQueue, maxLargeWriteQueue = 50 * time.Millisecond, 5 * time.Millisecond
+	largeWrite                        = 16 << 10
 )
 
 // Link counts the traffic of one connection to an endpoint. It takes no lock.
@@ -78,7 +81,11 @@ func (l *Link) Backlogged() bool {
 	if outstanding < fewBytes || rate == 0 {
 		return outstanding >= firstWindow
 	}
-	return transferTime(outstanding, rate) > maxWriteQueue+time.Duration(l.quickestWrite.Load())*5/4
+	limit := maxWriteQueue
+	if calls := l.calls.Load(); calls > 1 && outstanding >= calls*largeWrite {
+		limit = maxLargeWriteQueue
+	}
+	return transferTime(outstanding, rate) > limit+time.Duration(l.quickestWrite.Load())*5/4
 }
 
 // ReceivedLargeSince reports whether a part of a large message has arrived after t.
