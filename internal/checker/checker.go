@@ -35,8 +35,6 @@ type Config struct {
 	Faults int
 	// Only, if set, is the one kind of fault to draw.
 	Only string
-	// Except lists kinds of fault not to draw.
-	Except []string
 	// ResetProxy, if set, aborts the clients' connections to their proxy. It follows each fault.
 	ResetProxy func()
 	// Connect makes a client under test. It is called for each of several.

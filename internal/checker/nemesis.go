@@ -66,7 +66,7 @@ func (r *run) injectFaults(ctx context.Context) (injected []string, err error) {
 	if r.cfg.Clock != "" {
 		maps.Copy(all, clockKinds())
 	}
-	names := slices.DeleteFunc(slices.Sorted(maps.Keys(all)), func(name string) bool { return slices.Contains(r.cfg.Except, name) })
+	names := slices.Sorted(maps.Keys(all))
 	if r.cfg.Only != "" {
 		names = []string{r.cfg.Only}
 	}
