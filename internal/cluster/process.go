@@ -142,6 +142,12 @@ func (p *process) log() string {
 	return string(text)
 }
 
+// lostSnapshot reports a crash of etcd's own that [ShortLog] can provoke: a second snapshot
+// arrives and deletes the file of the first before that is opened. A restart uses the second.
+func (p *process) lostSnapshot() bool {
+	return !p.alive() && strings.Contains(p.log(), "failed to open snapshot backend")
+}
+
 // errExited marks a process that ended unasked; waiting for it is pointless.
 var errExited = errors.New("etcd exited")
 

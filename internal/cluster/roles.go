@@ -34,13 +34,15 @@ func (m *Member) inspect(ctx context.Context) (*pb.StatusResponse, error) {
 
 // WaitHealthy waits until all members serve linearizable reads and agree on a
 // leader among them. Members ended by Kill or Stop are left out.
-func (c *Cluster) WaitHealthy(ctx context.Context) error {
-	return poll(ctx, "wait for a healthy cluster", func(ctx context.Context) error {
+func (c *Cluster) WaitHealthy(whole context.Context) error {
+	return poll(whole, "wait for a healthy cluster", func(ctx context.Context) error {
 		leaders, leaderAnswered := map[uint64]bool{}, false
 		var errs []error
 		for _, m := range c.Members() {
-			if _, down := m.current(); down {
+			if p, down := m.current(); down {
 				continue
+			} else if p.lostSnapshot() {
+				return errors.Join(fmt.Errorf("%s is restarting", m), m.Restart(whole))
 			}
 			status, err := m.inspect(ctx)
 			if err != nil {
