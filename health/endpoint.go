@@ -108,11 +108,15 @@ func (e *Endpoint) MayFrontOthers() bool {
 func (e *Endpoint) Disconnected(reason string) {
 	e.monitor.mu.Lock()
 	known := e.member.State == Unreachable && e.member.Reason == reason
+	update := e.monitor.updateSoon
+	if e.member.connected {
+		update = e.monitor.update
+	}
 	e.monitor.mu.Unlock()
 	if known {
 		return
 	}
-	e.monitor.update(func(now time.Time) {
+	update(func(now time.Time) {
 		e.dropLink(now, notDead)
 		e.monitor.machine.disconnected(now, e.member, reason)
 	})

@@ -45,7 +45,9 @@ type Monitor struct {
 	machine   *machine
 	endpoints map[*member]*Endpoint
 	started   bool
-	timer     *time.Timer
+	// deferred is set while the timer owes an update to [Monitor.updateSoon].
+	deferred bool
+	timer    *time.Timer
 	// queueing is the recent peak of the load's. A member can still be applying a burst that is over.
 	queueing fading
 }
@@ -78,7 +80,7 @@ type EndpointConfig struct {
 func (m *Monitor) Add(cfg EndpointConfig) *Endpoint {
 	e := &Endpoint{monitor: m, dialer: cfg.Dialer}
 	e.awaited.Store(notAwaited)
-	m.update(func(time.Time) {
+	m.updateSoon(func(time.Time) {
 		e.member = m.machine.add(cfg.Address)
 		e.member.hearsay = cfg.Hearsay
 		m.endpoints[e.member] = e
@@ -182,6 +184,7 @@ func (m *Monitor) update(feed func(now time.Time)) {
 	now := time.Now()
 	m.collect(now)
 	feed(now)
+	m.deferred = false
 	if m.ctx.Err() != nil {
 		return
 	}
@@ -197,6 +200,25 @@ func (m *Monitor) update(feed func(now time.Time)) {
 	}
 	if m.timer.Stop(); !m.machine.wake.IsZero() {
 		m.timer.Reset(m.machine.wake.Sub(now))
+	}
+}
+
+// updateSoon is for news that no call waits on. An update visits every endpoint, so with a
+// long list of them, one for each would take quadratic time.
+func (m *Monitor) updateSoon(feed func(now time.Time)) {
+	const longList, delay = 16, 10 * time.Millisecond
+	m.mu.Lock()
+	if len(m.endpoints) < longList || m.ctx.Err() != nil {
+		m.mu.Unlock()
+		m.update(feed)
+		return
+	}
+	defer m.mu.Unlock()
+	now := time.Now()
+	feed(now)
+	if wake := m.machine.wake; !m.deferred && (wake.IsZero() || wake.Sub(now) > delay) {
+		m.deferred = true
+		m.timer.Reset(delay)
 	}
 }
 
