@@ -14,8 +14,8 @@ import (
 
 	"github.com/outrigger/outrigger/client"
 	"github.com/outrigger/outrigger/health"
-	"github.com/outrigger/outrigger/internal/fake"
-	"github.com/outrigger/outrigger/internal/fakedns"
+	"github.com/outrigger/outrigger/tests/fake"
+	"github.com/outrigger/outrigger/tests/fakedns"
 )
 
 // advertise makes the member list hold the given endpoints.

@@ -14,7 +14,7 @@ import (
 	"google.golang.org/grpc/stats"
 
 	"github.com/outrigger/outrigger/client"
-	"github.com/outrigger/outrigger/internal/fake"
+	"github.com/outrigger/outrigger/tests/fake"
 )
 
 func (r *rig) observeLogs() *observer.ObservedLogs {

@@ -19,7 +19,7 @@ import (
 	"google.golang.org/grpc"
 
 	"github.com/outrigger/outrigger/client"
-	"github.com/outrigger/outrigger/internal/fake"
+	"github.com/outrigger/outrigger/tests/fake"
 )
 
 // The client's own traffic excuses a delay. These tests show that it does not hide a fault.

@@ -12,8 +12,8 @@ import (
 
 	"github.com/outrigger/outrigger/client"
 	"github.com/outrigger/outrigger/health"
-	"github.com/outrigger/outrigger/internal/fake"
 	"github.com/outrigger/outrigger/internal/wait"
+	"github.com/outrigger/outrigger/tests/fake"
 )
 
 const (

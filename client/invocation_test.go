@@ -12,8 +12,8 @@ import (
 	"google.golang.org/grpc/status"
 
 	"github.com/outrigger/outrigger/client"
-	"github.com/outrigger/outrigger/internal/fake"
 	"github.com/outrigger/outrigger/retry"
+	"github.com/outrigger/outrigger/tests/fake"
 )
 
 // onEachStreamShape runs a test for each way in which generic code describes a unary call.

@@ -11,7 +11,7 @@ import (
 	clientv3 "go.etcd.io/etcd/client/v3"
 
 	"github.com/outrigger/outrigger/client"
-	"github.com/outrigger/outrigger/internal/fake"
+	"github.com/outrigger/outrigger/tests/fake"
 )
 
 // lagging answers what needs no quorum from an empty store at revision 1.

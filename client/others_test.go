@@ -15,10 +15,10 @@ import (
 
 	"github.com/outrigger/outrigger/balancer"
 	"github.com/outrigger/outrigger/client"
-	"github.com/outrigger/outrigger/internal/fake"
 	"github.com/outrigger/outrigger/keepalive"
 	"github.com/outrigger/outrigger/resolver"
 	"github.com/outrigger/outrigger/retry"
+	"github.com/outrigger/outrigger/tests/fake"
 )
 
 func (r *rig) watchByStub(conn *grpc.ClientConn) pb.Watch_WatchClient {

@@ -18,8 +18,8 @@ import (
 	"google.golang.org/grpc/status"
 
 	"github.com/outrigger/outrigger/client"
-	"github.com/outrigger/outrigger/internal/fake"
 	"github.com/outrigger/outrigger/retry"
+	"github.com/outrigger/outrigger/tests/fake"
 )
 
 func TestNewDoesNotWaitButWaitReadyDoes(t *testing.T) {

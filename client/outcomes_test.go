@@ -10,8 +10,8 @@ import (
 	"google.golang.org/grpc"
 	"google.golang.org/protobuf/proto"
 
-	"github.com/outrigger/outrigger/internal/fake"
 	"github.com/outrigger/outrigger/retry"
+	"github.com/outrigger/outrigger/tests/fake"
 )
 
 func TestARefusalThatOnlyAReadCausedProvesNothing(t *testing.T) {

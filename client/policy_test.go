@@ -10,8 +10,8 @@ import (
 
 	"github.com/outrigger/outrigger/balancer"
 	"github.com/outrigger/outrigger/client"
-	"github.com/outrigger/outrigger/internal/fake"
 	"github.com/outrigger/outrigger/retry"
+	"github.com/outrigger/outrigger/tests/fake"
 )
 
 type policyFunc func(balancer.Call, []balancer.Candidate) int

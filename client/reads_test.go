@@ -13,7 +13,7 @@ import (
 	"google.golang.org/grpc/peer"
 
 	"github.com/outrigger/outrigger/health"
-	"github.com/outrigger/outrigger/internal/fake"
+	"github.com/outrigger/outrigger/tests/fake"
 )
 
 func TestReadsAvoidASickMemberUntilItHeals(t *testing.T) {

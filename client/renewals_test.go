@@ -12,7 +12,7 @@ import (
 
 	"github.com/outrigger/outrigger/balancer"
 	"github.com/outrigger/outrigger/client"
-	"github.com/outrigger/outrigger/internal/fake"
+	"github.com/outrigger/outrigger/tests/fake"
 )
 
 // lessor renews one lease at a time, and takes a millisecond for each unless it leads.

@@ -12,7 +12,7 @@ import (
 
 	"github.com/outrigger/outrigger/client"
 	"github.com/outrigger/outrigger/health"
-	"github.com/outrigger/outrigger/internal/fake"
+	"github.com/outrigger/outrigger/tests/fake"
 )
 
 // openWatch watches "k" with the generated stub. clientv3's Watcher waits on a

@@ -19,9 +19,9 @@ import (
 	"google.golang.org/grpc"
 
 	"github.com/outrigger/outrigger/client"
-	"github.com/outrigger/outrigger/internal/fake"
 	"github.com/outrigger/outrigger/metrics"
 	"github.com/outrigger/outrigger/retry"
+	"github.com/outrigger/outrigger/tests/fake"
 )
 
 // troubled holds the first Get for ever, and times every Put out.

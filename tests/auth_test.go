@@ -18,14 +18,14 @@ import (
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/stats"
 
+	"github.com/outrigger/outrigger/etcdtest"
 	"github.com/outrigger/outrigger/health"
-	"github.com/outrigger/outrigger/internal/cluster"
 )
 
-const appUser, appPassword = cluster.CertUser, "password"
+const appUser, appPassword = etcdtest.CertUser, "password"
 
 // startWithAuth returns a cluster, and a configuration for a user who may touch the keys under "app/".
-func startWithAuth(t *testing.T, cfg cluster.Config) (*cluster.Cluster, clientv3.Config) {
+func startWithAuth(t *testing.T, cfg etcdtest.Config) (*etcdtest.Cluster, clientv3.Config) {
 	t.Helper()
 	c := startCluster(t, cfg)
 	require.NoError(t, c.AddUser(t.Context(), appUser, appPassword, "app/"))
@@ -38,7 +38,7 @@ func startWithAuth(t *testing.T, cfg cluster.Config) (*cluster.Cluster, clientv3
 }
 
 // changeAuth outdates every JWT, on every member.
-func changeAuth(t *testing.T, c *cluster.Cluster, newUser string) {
+func changeAuth(t *testing.T, c *etcdtest.Cluster, newUser string) {
 	t.Helper()
 	require.NoError(t, c.AddUser(t.Context(), newUser, appPassword, ""))
 	require.NoError(t, c.WaitHealthy(t.Context()))
@@ -51,7 +51,7 @@ func awaitExpiry(ttl time.Duration) { time.Sleep(ttl + 1500*time.Millisecond) }
 func TestExpiryAndAuthChangesAreInvisible(t *testing.T) {
 	t.Parallel()
 	const ttl = 2 * time.Second
-	for name, cfg := range map[string]cluster.Config{
+	for name, cfg := range map[string]etcdtest.Config{
 		"simple":      {Flags: []string{"--auth-token-ttl=2"}},
 		"JWT":         {JWT: ttl},
 		"certificate": {ClientCertAuth: true},
@@ -97,7 +97,7 @@ func TestExpiryAndAuthChangesAreInvisible(t *testing.T) {
 
 func TestOneLoginServesAllCallsAndStreams(t *testing.T) {
 	t.Parallel()
-	c, user := startWithAuth(t, cluster.Config{JWT: time.Hour})
+	c, user := startWithAuth(t, etcdtest.Config{JWT: time.Hour})
 	cli, tap := connectTapped(t, user)
 	watch, home := watchOn(t.Context(), t, c, cli, "app/k")
 	demote(t, c, home)
@@ -122,7 +122,7 @@ func TestOneLoginServesAllCallsAndStreams(t *testing.T) {
 
 func TestRefusalsSurfaceAsInClientv3(t *testing.T) {
 	t.Parallel()
-	for name, cfg := range map[string]cluster.Config{"simple": {}, "JWT": {JWT: time.Hour}, "certificate": {ClientCertAuth: true}} {
+	for name, cfg := range map[string]etcdtest.Config{"simple": {}, "JWT": {JWT: time.Hour}, "certificate": {ClientCertAuth: true}} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
 			c, user := startWithAuth(t, cfg)
@@ -158,7 +158,7 @@ func TestRefusalsSurfaceAsInClientv3(t *testing.T) {
 
 func TestFailedLoginIsNotHeldAgainstLaterWatches(t *testing.T) {
 	t.Parallel()
-	c, user := startWithAuth(t, cluster.Config{Size: 1})
+	c, user := startWithAuth(t, etcdtest.Config{Size: 1})
 	cli := connect(t, user)
 	running, _ := watchOn(t.Context(), t, c, cli, "app/k")
 
@@ -177,7 +177,7 @@ func TestFailedLoginIsNotHeldAgainstLaterWatches(t *testing.T) {
 
 func TestRevocationThatAMemberHasMissedEndsOneWatch(t *testing.T) {
 	t.Parallel()
-	c, user := startWithAuth(t, cluster.Config{ClientCertAuth: true})
+	c, user := startWithAuth(t, etcdtest.Config{ClientCertAuth: true})
 	must(c.Admin().RoleGrantPermission(bounded(t), appUser, "lent", "", clientv3.PermissionType(clientv3.PermRead)))
 	require.NoError(t, c.WaitHealthy(t.Context()))
 	// This stands in for a member that lags: the check of its history runs after the revocation.
@@ -214,7 +214,7 @@ func (l *laggingCreate) HandleRPC(_ context.Context, s stats.RPCStats) {
 
 func TestProbesNeedNoPrivilege(t *testing.T) {
 	t.Parallel()
-	c := startCluster(t, cluster.Config{TLS: true})
+	c := startCluster(t, etcdtest.Config{TLS: true})
 	require.NoError(t, errors.Join(c.EnableAuth(t.Context()), c.AddUser(t.Context(), "nobody", "secret", "")))
 	cfg := configFor(c)
 	cfg.Username, cfg.Password = "nobody", "secret"

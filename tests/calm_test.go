@@ -15,8 +15,8 @@ import (
 	"go.uber.org/zap"
 	"go.uber.org/zap/zaptest/observer"
 
-	"github.com/outrigger/outrigger/internal/cluster"
-	"github.com/outrigger/outrigger/internal/load"
+	"github.com/outrigger/outrigger/etcdtest"
+	"github.com/outrigger/outrigger/tests/load"
 )
 
 // BenchmarkFalseAlarms runs the standard load on a healthy cluster under conditions
@@ -25,13 +25,13 @@ func BenchmarkFalseAlarms(b *testing.B) {
 	megabyte := strings.Repeat("x", 1<<20)
 	conditions := []struct {
 		name    string
-		prepare func(*testing.B, *cluster.Cluster)
+		prepare func(*testing.B, *etcdtest.Cluster)
 		// beside runs next to the load at the given interval, and makes one call.
 		beside   func(context.Context, *clientv3.Client, int) error
 		interval time.Duration
 	}{
 		{name: "plain"},
-		{name: "80ms-round-trip", prepare: func(_ *testing.B, c *cluster.Cluster) {
+		{name: "80ms-round-trip", prepare: func(_ *testing.B, c *etcdtest.Cluster) {
 			for _, m := range c.Members() {
 				m.Delay(40 * time.Millisecond)
 			}
@@ -52,7 +52,7 @@ func BenchmarkFalseAlarms(b *testing.B) {
 	}
 	for _, condition := range conditions {
 		b.Run(condition.name, func(b *testing.B) {
-			c := startCluster(b, cluster.Config{})
+			c := startCluster(b, etcdtest.Config{})
 			if condition.prepare != nil {
 				condition.prepare(b, c)
 			}
@@ -84,7 +84,7 @@ func BenchmarkFalseAlarms(b *testing.B) {
 	}
 }
 
-func requestsServed(tb testing.TB, c *cluster.Cluster) (sum float64) {
+func requestsServed(tb testing.TB, c *etcdtest.Cluster) (sum float64) {
 	for _, m := range c.Members() {
 		sum += must(m.Metric(tb.Context(), "grpc_server_started_total"))
 	}
@@ -92,7 +92,7 @@ func requestsServed(tb testing.TB, c *cluster.Cluster) (sum float64) {
 }
 
 // saturateCPU spins two goroutines per core, which starves the client as well as etcd.
-func saturateCPU(b *testing.B, _ *cluster.Cluster) {
+func saturateCPU(b *testing.B, _ *etcdtest.Cluster) {
 	var spinners sync.WaitGroup
 	ctx := b.Context()
 	for range 2 * runtime.NumCPU() {
@@ -104,7 +104,7 @@ func saturateCPU(b *testing.B, _ *cluster.Cluster) {
 	b.Cleanup(spinners.Wait)
 }
 
-func fillKeys(b *testing.B, c *cluster.Cluster) {
+func fillKeys(b *testing.B, c *etcdtest.Cluster) {
 	for batch := range 1000 {
 		var puts []clientv3.Op
 		for i := range 100 {

@@ -24,10 +24,10 @@ import (
 
 	"github.com/outrigger/outrigger/balancer"
 	"github.com/outrigger/outrigger/client"
+	"github.com/outrigger/outrigger/etcdtest"
 	"github.com/outrigger/outrigger/health"
-	"github.com/outrigger/outrigger/internal/checker"
-	"github.com/outrigger/outrigger/internal/clock"
-	"github.com/outrigger/outrigger/internal/cluster"
+	"github.com/outrigger/outrigger/tests/checker"
+	"github.com/outrigger/outrigger/tests/clock"
 )
 
 var (
@@ -59,14 +59,14 @@ func configurations() []configuration {
 	}
 }
 
-func checkerConfig(c *cluster.Cluster) clientv3.Config {
+func checkerConfig(c *etcdtest.Cluster) clientv3.Config {
 	return clientv3.Config{Endpoints: c.Endpoints(), AutoSyncInterval: 500 * time.Millisecond, Logger: zap.NewNop()}
 }
 
 func checkRound(t *testing.T, cfg configuration, run checker.Config) {
-	members := cluster.Config{Size: 5}
-	if os.Getenv(cluster.BinaryEnv) == "" {
-		members.Flags = cluster.ShortLog()
+	members := etcdtest.Config{Size: 5}
+	if os.Getenv(etcdtest.BinaryEnv) == "" {
+		members.Flags = etcdtest.ShortLog()
 	}
 	c := startCluster(t, members)
 	run.Dir = filepath.Join(os.TempDir(), fmt.Sprint("outrigger-check-", run.Seed))
@@ -129,7 +129,7 @@ func TestCheckerCatchesBrokenClients(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
-			c, dir := startCluster(t, cluster.Config{}), t.TempDir()
+			c, dir := startCluster(t, etcdtest.Config{}), t.TempDir()
 			_, err := checker.Run(t.Context(), c, checker.Config{
 				Seed: 1, Faults: 2, Only: checker.LostReplies, Dir: dir,
 				Connect: func() (*clientv3.Client, error) {

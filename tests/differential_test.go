@@ -16,7 +16,7 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/outrigger/outrigger/client"
-	"github.com/outrigger/outrigger/internal/cluster"
+	"github.com/outrigger/outrigger/etcdtest"
 )
 
 // transcript calls a client's methods by name, and notes what they return.
@@ -168,7 +168,7 @@ func (tr *transcript) streams() {
 	tr.call("Leases")
 }
 
-func (tr *transcript) maintenance(c *cluster.Cluster) {
+func (tr *transcript) maintenance(c *etcdtest.Cluster) {
 	self, endpoint := c.Members()[0].ID(), c.Endpoints()[0]
 	tr.call("MemberList")
 	tr.call("MemberList", clientv3.WithSerializable())
@@ -256,7 +256,7 @@ func (tr *transcript) endings() {
 func TestEveryMethodAnswersAsClientv3Does(t *testing.T) {
 	t.Parallel()
 	play := func(connect func(clientv3.Config) (*clientv3.Client, error)) *transcript {
-		c := startCluster(t, cluster.Config{Size: 1})
+		c := startCluster(t, etcdtest.Config{Size: 1})
 		tr := &transcript{ctx: bounded(t), called: map[string]bool{}}
 		tr.cli = must(connect(clientv3.Config{Endpoints: c.Endpoints(), Logger: zap.NewNop()}))
 		tr.keys()

@@ -16,12 +16,12 @@ import (
 	clientv3 "go.etcd.io/etcd/client/v3"
 
 	"github.com/outrigger/outrigger/client"
+	"github.com/outrigger/outrigger/etcdtest"
 	"github.com/outrigger/outrigger/health"
-	"github.com/outrigger/outrigger/internal/cluster"
-	"github.com/outrigger/outrigger/internal/fakedns"
+	"github.com/outrigger/outrigger/tests/fakedns"
 )
 
-func hostPorts(members ...*cluster.Member) (addresses []string) {
+func hostPorts(members ...*etcdtest.Member) (addresses []string) {
 	for _, m := range members {
 		_, address, _ := strings.Cut(m.Endpoint(), "://")
 		addresses = append(addresses, address)
@@ -29,15 +29,15 @@ func hostPorts(members ...*cluster.Member) (addresses []string) {
 	return addresses
 }
 
-func portOf(m *cluster.Member) uint16 { return netip.MustParseAddrPort(hostPorts(m)[0]).Port() }
+func portOf(m *etcdtest.Member) uint16 { return netip.MustParseAddrPort(hostPorts(m)[0]).Port() }
 
 // awaitServers waits until the client lists as many endpoints as members, and exactly those serve its reads.
-func awaitServers(t *testing.T, cli *clientv3.Client, members ...*cluster.Member) {
+func awaitServers(t *testing.T, cli *clientv3.Client, members ...*etcdtest.Member) {
 	t.Helper()
 	eventually(t, fmt.Sprint("reads go to ", members), func() bool {
 		served := servedBy(t, cli, 3*len(members))
 		return len(client.Health(cli).Members) == len(members) && len(served) == len(members) &&
-			!slices.ContainsFunc(members, func(m *cluster.Member) bool { return served[m.ID()] == 0 })
+			!slices.ContainsFunc(members, func(m *etcdtest.Member) bool { return served[m.ID()] == 0 })
 	})
 }
 
@@ -67,7 +67,7 @@ func keepReading(t *testing.T, cli *clientv3.Client) (stop func()) {
 
 func TestOneNameLeadsToAllItsAddresses(t *testing.T) {
 	t.Parallel()
-	c := startCluster(t, cluster.Config{Size: 4, TLS: true})
+	c := startCluster(t, etcdtest.Config{Size: 4, TLS: true})
 	members, port := c.Members(), "0"
 	ips := []string{"127.0.0.2", "127.0.0.3", "127.0.0.4", "127.0.0.5"} // in no certificate
 	for i, ip := range ips {
@@ -79,12 +79,12 @@ func TestOneNameLeadsToAllItsAddresses(t *testing.T) {
 		forward(t, l, hostPorts(members[i])...)
 	}
 	dns := fakedns.Start(t)
-	dns.SetHost(cluster.Domain, ips[:3]...)
-	cli := open(t, clientv3.Config{Endpoints: []string{"https://" + cluster.Domain + ":" + port}, TLS: c.ClientTLS()}, client.WithDNS(dns.Resolver(), time.Second))
+	dns.SetHost(etcdtest.Domain, ips[:3]...)
+	cli := open(t, clientv3.Config{Endpoints: []string{"https://" + etcdtest.Domain + ":" + port}, TLS: c.ClientTLS()}, client.WithDNS(dns.Resolver(), time.Second))
 	keepReading(t, cli)
 	awaitServers(t, cli, members[:3]...)
 
-	dns.SetHost(cluster.Domain, ips[0], ips[1], ips[3])
+	dns.SetHost(etcdtest.Domain, ips[0], ips[1], ips[3])
 	awaitServers(t, cli, members[0], members[1], members[3])
 
 	dns.SetFailing(true)
@@ -93,13 +93,13 @@ func TestOneNameLeadsToAllItsAddresses(t *testing.T) {
 	awaitServers(t, cli, members[0], members[1], members[3])
 
 	dns.SetFailing(false)
-	dns.SetHost(cluster.Domain, ips...)
+	dns.SetHost(etcdtest.Domain, ips...)
 	awaitServers(t, cli, members...)
 }
 
 func TestSRVRecordsAreFollowedAndVerifiedAgainstTheDomain(t *testing.T) {
 	t.Parallel()
-	c := startCluster(t, cluster.Config{TLS: true})
+	c := startCluster(t, etcdtest.Config{TLS: true})
 	members, dns := c.Members(), fakedns.Start(t)
 	var records []net.SRV
 	for _, m := range members {
@@ -110,15 +110,15 @@ func TestSRVRecordsAreFollowedAndVerifiedAgainstTheDomain(t *testing.T) {
 		return open(t, clientv3.Config{Endpoints: []string{endpoint}, TLS: c.ClientTLS()}, client.WithDNS(dns.Resolver(), time.Second))
 	}
 	const service = "_etcd-client-ssl._tcp."
-	dns.SetSRV(service+cluster.Domain, records[:2]...)
-	cli := discover("srv://" + cluster.Domain)
+	dns.SetSRV(service+etcdtest.Domain, records[:2]...)
+	cli := discover("srv://" + etcdtest.Domain)
 	awaitServers(t, cli, members[:2]...)
 	moved := net.SRV{Target: records[1].Target, Port: records[2].Port}
-	dns.SetSRV(service+cluster.Domain, records[0], moved)
+	dns.SetSRV(service+etcdtest.Domain, records[0], moved)
 	awaitServers(t, cli, members[0], members[2])
 
-	dns.SetSRV("_etcd-client-ssl-blue._tcp."+cluster.Domain, records[2])
-	awaitServers(t, discover("srv://"+cluster.Domain+"/blue"), members[2])
+	dns.SetSRV("_etcd-client-ssl-blue._tcp."+etcdtest.Domain, records[2])
+	awaitServers(t, discover("srv://"+etcdtest.Domain+"/blue"), members[2])
 
 	// The target's certificate is good for its own name, but not for this domain.
 	dns.SetSRV(service+"other.test", records[0])
@@ -134,7 +134,7 @@ func TestSRVRecordsAreFollowedAndVerifiedAgainstTheDomain(t *testing.T) {
 
 func TestAutoSyncFollowsTheReplacementOfEveryMember(t *testing.T) {
 	t.Parallel()
-	c := startCluster(t, cluster.Config{})
+	c := startCluster(t, etcdtest.Config{})
 	cfg := configFor(c)
 	cfg.AutoSyncInterval = 100 * time.Millisecond
 	cli := connect(t, cfg)

@@ -17,12 +17,12 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/outrigger/outrigger/client"
-	"github.com/outrigger/outrigger/internal/cluster"
+	"github.com/outrigger/outrigger/etcdtest"
 )
 
 func TestClientv3PackagesWorkUnchanged(t *testing.T) {
 	t.Parallel()
-	c := startCluster(t, cluster.Config{})
+	c := startCluster(t, etcdtest.Config{})
 	cli, ctx := connect(t, configFor(c)), bounded(t)
 
 	session := must(concurrency.NewSession(cli))
@@ -50,14 +50,14 @@ func TestClientv3PackagesWorkUnchanged(t *testing.T) {
 
 func TestLoginKeepsItsMeaning(t *testing.T) {
 	t.Parallel()
-	c := startCluster(t, cluster.Config{})
+	c := startCluster(t, etcdtest.Config{})
 	require.NoError(t, c.EnableAuth(t.Context()))
 	cfg := configFor(c)
-	cfg.Username, cfg.Password, cfg.Logger = cluster.RootUser, "wrong", zap.NewNop()
+	cfg.Username, cfg.Password, cfg.Logger = etcdtest.RootUser, "wrong", zap.NewNop()
 	_, err := client.New(cfg)
 	require.Equal(t, rpctypes.ErrAuthFailed, err)
 
-	cfg.Password = cluster.RootPassword
+	cfg.Password = etcdtest.RootPassword
 	cli := connect(t, cfg)
 	must(cli.Put(bounded(t), "key", "v"))
 	must(cli.Status(bounded(t), c.Endpoints()[1]))
@@ -67,16 +67,16 @@ func TestLoginKeepsItsMeaning(t *testing.T) {
 
 func TestEveryEndpointFormConnects(t *testing.T) {
 	t.Parallel()
-	plain := startCluster(t, cluster.Config{Size: 1})
-	secure := startCluster(t, cluster.Config{Size: 1, TLS: true})
-	address := func(c *cluster.Cluster) string { return hostPorts(c.Members()...)[0] }
+	plain := startCluster(t, etcdtest.Config{Size: 1})
+	secure := startCluster(t, etcdtest.Config{Size: 1, TLS: true})
+	address := func(c *etcdtest.Cluster) string { return hostPorts(c.Members()...)[0] }
 	dir := must(os.MkdirTemp("", "sock")) // t.TempDir can exceed the length of a socket path
 	t.Cleanup(func() { _ = os.RemoveAll(dir) })
 	socket, secureSocket := filepath.Join(dir, "etcd.sock"), filepath.Join(dir, secure.Members()[0].ServerName())
 	forward(t, must(net.Listen("unix", socket)), address(plain))
 	forward(t, must(net.Listen("unix", secureSocket)), address(secure))
 
-	forms := map[string]*cluster.Cluster{
+	forms := map[string]*etcdtest.Cluster{
 		address(plain): plain, " HTTP://" + address(plain) + "/ ": plain, "unix://" + socket: plain, "UNIX:" + socket: plain,
 		address(secure): secure, "Https://" + address(secure): secure, "unixs://" + secureSocket: secure,
 	}

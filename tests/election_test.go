@@ -9,7 +9,7 @@ import (
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"go.etcd.io/etcd/client/v3/concurrency"
 
-	"github.com/outrigger/outrigger/internal/cluster"
+	"github.com/outrigger/outrigger/etcdtest"
 	"github.com/outrigger/outrigger/lock"
 )
 
@@ -30,7 +30,7 @@ func campaign(t *testing.T, cli *clientv3.Client, value string) func() (lock.Lea
 }
 
 func TestCandidateWhoseLeaseDiesNeverLeads(t *testing.T) {
-	onBothClients(t, func(t *testing.T, _ *cluster.Member, cli, admin *clientv3.Client) {
+	onBothClients(t, func(t *testing.T, _ *etcdtest.Member, cli, admin *clientv3.Client) {
 		for _, resignAtOnce := range []bool{false, true} {
 			leader := must(campaign(t, cli, "a")())
 			candidate := campaign(t, cli, "b")
@@ -47,7 +47,7 @@ func TestCandidateWhoseLeaseDiesNeverLeads(t *testing.T) {
 }
 
 func TestObserveFollowsCampaignsAndProclamations(t *testing.T) {
-	onBothClients(t, func(t *testing.T, _ *cluster.Member, cli, admin *clientv3.Client) {
+	onBothClients(t, func(t *testing.T, _ *etcdtest.Member, cli, admin *clientv3.Client) {
 		ctx, next := bounded(t), observeLeaders(t, cli, "e")
 		require.Zero(t, must(next()))
 		first := must(campaign(t, cli, "a")())
@@ -72,7 +72,7 @@ func TestObserveFollowsCampaignsAndProclamations(t *testing.T) {
 }
 
 func TestCampaignTakesTurnsWithConcurrencyElection(t *testing.T) {
-	onBothClients(t, func(t *testing.T, _ *cluster.Member, cli, admin *clientv3.Client) {
+	onBothClients(t, func(t *testing.T, _ *etcdtest.Member, cli, admin *clientv3.Client) {
 		ctx := bounded(t)
 		theirs := concurrency.NewElection(must(concurrency.NewSession(cli)), "e")
 		first := must(campaign(t, cli, "first")())

@@ -10,13 +10,13 @@ import (
 	clientv3 "go.etcd.io/etcd/client/v3"
 
 	"github.com/outrigger/outrigger/client"
-	"github.com/outrigger/outrigger/internal/cluster"
-	"github.com/outrigger/outrigger/internal/load"
+	"github.com/outrigger/outrigger/etcdtest"
+	"github.com/outrigger/outrigger/tests/load"
 )
 
 func TestExactlyOnceLosesNoCallWithTheLeader(t *testing.T) {
 	t.Parallel()
-	for _, fault := range cluster.Faults() {
+	for _, fault := range etcdtest.Faults() {
 		if slices.Contains([]string{"leader-killed", "leader-frozen", "leader-isolated", "leader-blackholed"}, fault.Name) {
 			t.Run(fault.Name, func(t *testing.T) {
 				t.Parallel()
@@ -29,7 +29,7 @@ func TestExactlyOnceLosesNoCallWithTheLeader(t *testing.T) {
 
 // BenchmarkExactlyOnceFaults fails if any call fails under any fault.
 func BenchmarkExactlyOnceFaults(b *testing.B) {
-	for _, fault := range cluster.Faults() {
+	for _, fault := range etcdtest.Faults() {
 		b.Run(fault.Name, func(b *testing.B) {
 			r := underFault(b, fault, *faultSeconds*200, client.WithExactlyOnceWrites("app/receipts"))
 			assert.Empty(b, r.Errors)
@@ -40,7 +40,7 @@ func BenchmarkExactlyOnceFaults(b *testing.B) {
 
 // BenchmarkExactlyOnceCost fails if receipts take more than 30% of the write throughput.
 func BenchmarkExactlyOnceCost(b *testing.B) {
-	c := startCluster(b, cluster.Config{})
+	c := startCluster(b, etcdtest.Config{})
 	plain, once := connect(b, configFor(c)), connect(b, configFor(c), client.WithExactlyOnceWrites("receipts"))
 	value := strings.Repeat("x", 256)
 	put := func(cli *clientv3.Client) func(int) {

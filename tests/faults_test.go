@@ -12,10 +12,10 @@ import (
 	clientv3 "go.etcd.io/etcd/client/v3"
 
 	"github.com/outrigger/outrigger/client"
+	"github.com/outrigger/outrigger/etcdtest"
 	"github.com/outrigger/outrigger/health"
-	"github.com/outrigger/outrigger/internal/cluster"
-	"github.com/outrigger/outrigger/internal/load"
 	"github.com/outrigger/outrigger/retry"
+	"github.com/outrigger/outrigger/tests/load"
 )
 
 var unprivileged = flag.Bool("unprivileged", false, "run the fault tests with auth on, as a user who may touch one prefix")
@@ -51,10 +51,10 @@ func awaitCalls(tb testing.TB, run *load.Run, n int) {
 // underFault runs the standard load through a fault that lasts for the given number
 // of calls, heals it, and checks the writes and the watches' events against
 // the keys' versions.
-func underFault(tb testing.TB, fault cluster.Fault, calls int, opts ...client.Option) faultRun {
+func underFault(tb testing.TB, fault etcdtest.Fault, calls int, opts ...client.Option) faultRun {
 	tb.Helper()
 	ctx := tb.Context()
-	c := startCluster(tb, cluster.Config{})
+	c := startCluster(tb, etcdtest.Config{})
 	cfg := configFor(c)
 	if *unprivileged {
 		cfg.Username, cfg.Password = "app", "secret"
@@ -98,7 +98,7 @@ func spentInGap(call load.Call, gauge *load.Gauge) bool {
 }
 
 // expectRideThrough judges the calls in s, which are those of r or a part of them.
-func (r faultRun) expectRideThrough(tb testing.TB, fault cluster.Fault, s load.Summary) {
+func (r faultRun) expectRideThrough(tb testing.TB, fault etcdtest.Fault, s load.Summary) {
 	tb.Helper()
 	expectOnlyUnknownWrites(tb, s)
 	if !fault.Leader && !r.elected {
@@ -119,7 +119,7 @@ const tooManyFailed = 25
 
 func TestCallsRideThroughEveryFault(t *testing.T) {
 	t.Parallel()
-	for _, fault := range cluster.Faults() {
+	for _, fault := range etcdtest.Faults() {
 		t.Run(fault.Name, func(t *testing.T) {
 			t.Parallel()
 			r := underFault(t, fault, 500)
@@ -131,7 +131,7 @@ func TestCallsRideThroughEveryFault(t *testing.T) {
 
 // BenchmarkFaults holds each fault for 15 s and fails if a target is missed.
 func BenchmarkFaults(b *testing.B) {
-	for _, fault := range cluster.Faults() {
+	for _, fault := range etcdtest.Faults() {
 		b.Run(fault.Name, func(b *testing.B) {
 			r := underFault(b, fault, *faultSeconds*200)
 			r.expectRideThrough(b, fault, r.Summary)
@@ -170,7 +170,7 @@ func report(b *testing.B, figures map[string]float64) {
 
 // BenchmarkOutage fails if the client takes 2 s longer than the cluster to come back.
 func BenchmarkOutage(b *testing.B) {
-	c := startCluster(b, cluster.Config{})
+	c := startCluster(b, etcdtest.Config{})
 	cli := connect(b, configFor(c))
 	for _, m := range c.Members() {
 		require.NoError(b, m.Kill())

@@ -14,12 +14,12 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
+	"github.com/outrigger/outrigger/etcdtest"
 	"github.com/outrigger/outrigger/health"
-	"github.com/outrigger/outrigger/internal/cluster"
 )
 
 // rawWatch opens a watch with the generated stub, which reads only when asked to.
-func rawWatch(t *testing.T, c *cluster.Cluster, cli *clientv3.Client, create *pb.WatchCreateRequest) (pb.Watch_WatchClient, *cluster.Member) {
+func rawWatch(t *testing.T, c *etcdtest.Cluster, cli *clientv3.Client, create *pb.WatchCreateRequest) (pb.Watch_WatchClient, *etcdtest.Member) {
 	t.Helper()
 	stream := must(pb.NewWatchClient(cli.ActiveConnection()).Watch(bounded(t)))
 	require.NoError(t, stream.Send(&pb.WatchRequest{RequestUnion: &pb.WatchRequest_CreateRequest{CreateRequest: create}}))
@@ -27,7 +27,7 @@ func rawWatch(t *testing.T, c *cluster.Cluster, cli *clientv3.Client, create *pb
 }
 
 // fixedWindow keeps gRPC from growing its buffers, so that little data fills them.
-func fixedWindow(c *cluster.Cluster) clientv3.Config {
+func fixedWindow(c *etcdtest.Cluster) clientv3.Config {
 	cfg := configFor(c)
 	cfg.DialOptions = []grpc.DialOption{grpc.WithStaticStreamWindowSize(1 << 16)}
 	return cfg
@@ -36,7 +36,7 @@ func fixedWindow(c *cluster.Cluster) clientv3.Config {
 func TestFragmentsAndPreviousValuesSurviveAMove(t *testing.T) {
 	t.Parallel()
 	const keys = 40
-	c := startCluster(t, cluster.Config{Flags: []string{"--max-request-bytes=150000"}})
+	c := startCluster(t, etcdtest.Config{Flags: []string{"--max-request-bytes=150000"}})
 	cli, tap := connectTapped(t, fixedWindow(c))
 	value := strings.Repeat("v", 100_000)
 	for i := range keys {
@@ -66,7 +66,7 @@ func TestFragmentsAndPreviousValuesSurviveAMove(t *testing.T) {
 func TestSlowConsumerPushesBack(t *testing.T) {
 	t.Parallel()
 	const writes = 100
-	c := startCluster(t, cluster.Config{})
+	c := startCluster(t, etcdtest.Config{})
 	cli, tap := connectTapped(t, fixedWindow(c))
 	stream, home := rawWatch(t, c, cli, &pb.WatchCreateRequest{Key: []byte("k")})
 	witness := c.Admin().Watch(t.Context(), "k", clientv3.WithRev(1))
@@ -106,7 +106,7 @@ func TestTransfersFailOverOnlyBeforeTheirFirstMessage(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
-			c := startCluster(t, cluster.Config{})
+			c := startCluster(t, etcdtest.Config{})
 			cli := connect(t, fixedWindow(c))
 			for i := range 30 {
 				must(cli.Put(bounded(t), fmt.Sprint("k", i), strings.Repeat("v", 50_000)))

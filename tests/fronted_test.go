@@ -10,24 +10,24 @@ import (
 	clientv3 "go.etcd.io/etcd/client/v3"
 
 	"github.com/outrigger/outrigger/client"
+	"github.com/outrigger/outrigger/etcdtest"
 	"github.com/outrigger/outrigger/health"
-	"github.com/outrigger/outrigger/internal/cluster"
 )
 
 func TestOneEndpointIsRedialedUntilAHealthyMemberAnswers(t *testing.T) {
 	t.Parallel()
-	fronts := map[string]func(*testing.T, *cluster.Cluster) string{
-		"load balancer": func(t *testing.T, c *cluster.Cluster) string {
+	fronts := map[string]func(*testing.T, *etcdtest.Cluster) string{
+		"load balancer": func(t *testing.T, c *etcdtest.Cluster) string {
 			l := must(net.Listen("tcp", "127.0.0.1:0"))
 			forward(t, l, hostPorts(c.Members()...)...)
 			return l.Addr().String()
 		},
-		"gateway": func(t *testing.T, c *cluster.Cluster) string { return must(c.StartGateway(t.Context())) },
+		"gateway": func(t *testing.T, c *etcdtest.Cluster) string { return must(c.StartGateway(t.Context())) },
 	}
 	for name, front := range fronts {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
-			c := startCluster(t, cluster.Config{})
+			c := startCluster(t, etcdtest.Config{})
 			cli := connect(t, clientv3.Config{Endpoints: []string{front(t, c)}})
 			watch, _ := watchOn(t.Context(), t, c, cli, "k")
 			keepReading(t, cli)
@@ -56,7 +56,7 @@ func TestOneEndpointIsRedialedUntilAHealthyMemberAnswers(t *testing.T) {
 
 func TestGRPCProxyRaisesNoFalseAlarm(t *testing.T) {
 	t.Parallel()
-	c := startCluster(t, cluster.Config{})
+	c := startCluster(t, etcdtest.Config{})
 	cfg, logs := loggedConfig(c)
 	cfg.Endpoints = []string{must(c.StartGRPCProxy(t.Context()))}
 	cli := connect(t, cfg)

@@ -8,7 +8,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/outrigger/outrigger/internal/harm"
+	"github.com/outrigger/outrigger/tests/harm"
 )
 
 var fullSize = flag.Bool("full", false, "give the tests of a healthy cluster under load their full size")

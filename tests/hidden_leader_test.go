@@ -12,8 +12,8 @@ import (
 	clientv3 "go.etcd.io/etcd/client/v3"
 
 	"github.com/outrigger/outrigger/client"
-	"github.com/outrigger/outrigger/internal/cluster"
-	"github.com/outrigger/outrigger/internal/load"
+	"github.com/outrigger/outrigger/etcdtest"
+	"github.com/outrigger/outrigger/tests/load"
 )
 
 // Where Status is for root alone, a follower may carry the writes. .ci/matrix runs such a release.
@@ -32,7 +32,7 @@ func TestHiddenLeader(t *testing.T) {
 
 func freezeWritingFollower(t *testing.T, opts ...client.Option) load.Summary {
 	t.Helper()
-	c, user := startWithAuth(t, cluster.Config{})
+	c, user := startWithAuth(t, etcdtest.Config{})
 	cli := connect(t, user, opts...)
 	if _, err := cli.Status(bounded(t), c.Endpoints()[0]); !errors.Is(rpctypes.Error(err), rpctypes.ErrPermissionDenied) {
 		require.NoError(t, err)
@@ -42,9 +42,9 @@ func freezeWritingFollower(t *testing.T, opts ...client.Option) load.Summary {
 	defer run.Close()
 	awaitCalls(t, run, 100)
 
-	var writer *cluster.Member
+	var writer *etcdtest.Member
 	eventually(t, "a follower carries the writes", func() bool {
-		i := slices.IndexFunc(c.Members(), func(m *cluster.Member) bool { return carriesWrites(cli, m) })
+		i := slices.IndexFunc(c.Members(), func(m *etcdtest.Member) bool { return carriesWrites(cli, m) })
 		if i < 0 {
 			return false
 		}
@@ -59,6 +59,6 @@ func freezeWritingFollower(t *testing.T, opts ...client.Option) load.Summary {
 	return run.Summary(time.Time{}, time.Time{})
 }
 
-func carriesWrites(cli *clientv3.Client, m *cluster.Member) bool {
+func carriesWrites(cli *clientv3.Client, m *etcdtest.Member) bool {
 	return verdict(cli, m).Endpoint == client.Health(cli).Writer
 }

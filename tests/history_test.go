@@ -9,20 +9,20 @@ import (
 	"github.com/stretchr/testify/require"
 	clientv3 "go.etcd.io/etcd/client/v3"
 
-	"github.com/outrigger/outrigger/internal/cluster"
+	"github.com/outrigger/outrigger/etcdtest"
 	"github.com/outrigger/outrigger/keepalive"
 	"github.com/outrigger/outrigger/retry"
 )
 
 func TestMemberThatCaughtUpBySnapshotIsNotTakenForARestore(t *testing.T) {
 	t.Parallel()
-	if os.Getenv(cluster.BinaryEnv) != "" {
+	if os.Getenv(etcdtest.BinaryEnv) != "" {
 		t.Skip("older releases keep 5,000 entries")
 	}
-	c := startCluster(t, cluster.Config{Flags: cluster.ShortLog()})
+	c := startCluster(t, etcdtest.Config{Flags: etcdtest.ShortLog()})
 	deposed := must(c.Leader(t.Context()))
 	deposed.Isolate()
-	var successor *cluster.Member
+	var successor *etcdtest.Member
 	eventually(t, "there is a new leader", func() bool { successor = must(c.Leader(t.Context())); return successor != deposed })
 	cli, tap := connectTapped(t, clientv3.Config{Endpoints: []string{successor.Endpoint()}})
 	kv := connectStock(t, clientv3.Config{Endpoints: []string{successor.DirectEndpoint()}})
@@ -41,7 +41,7 @@ func TestMemberThatCaughtUpBySnapshotIsNotTakenForARestore(t *testing.T) {
 
 func TestWatchEndsAfterARestoreThatHasOvertakenIt(t *testing.T) {
 	t.Parallel()
-	c, user := startWithAuth(t, cluster.Config{Size: 1})
+	c, user := startWithAuth(t, etcdtest.Config{Size: 1})
 	m, cli := c.Members()[0], connect(t, user)
 	watch, _ := watchOn(t.Context(), t, c, cli, "app/k")
 	require.NoError(t, c.Backup(t.Context()))
@@ -67,7 +67,7 @@ func TestWatchesThroughGRPCProxyKeepTheirOwnEvents(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
 			const keys = 20
-			c := startCluster(t, cluster.Config{Size: 1})
+			c := startCluster(t, etcdtest.Config{Size: 1})
 			proxy := must(c.StartGRPCProxy(t.Context()))
 			url, reset, err := c.Relay(proxy)
 			require.NoError(t, err)
@@ -110,7 +110,7 @@ func TestTxnWithAFailedReadIsNotCalledUnapplied(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
-			c, user := startWithAuth(t, cluster.Config{})
+			c, user := startWithAuth(t, etcdtest.Config{})
 			cli := connect(t, user)
 			must(c.Admin().Compact(bounded(t), write(t, cli, "app/k", 3)[2]))
 			ctx, recorder := retry.WithRecorder(bounded(t))

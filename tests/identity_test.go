@@ -10,12 +10,12 @@ import (
 	"go.uber.org/zap/zaptest/observer"
 
 	"github.com/outrigger/outrigger/client"
+	"github.com/outrigger/outrigger/etcdtest"
 	"github.com/outrigger/outrigger/health"
-	"github.com/outrigger/outrigger/internal/cluster"
 	"github.com/outrigger/outrigger/keepalive"
 )
 
-func loggedConfig(c *cluster.Cluster) (clientv3.Config, *observer.ObservedLogs) {
+func loggedConfig(c *etcdtest.Cluster) (clientv3.Config, *observer.ObservedLogs) {
 	core, logs := observer.New(zap.InfoLevel)
 	cfg := configFor(c)
 	cfg.Logger = zap.New(core)
@@ -24,7 +24,7 @@ func loggedConfig(c *cluster.Cluster) (clientv3.Config, *observer.ObservedLogs) 
 
 func TestWipedMemberGetsNoCallAndIsNamed(t *testing.T) {
 	t.Parallel()
-	c := startCluster(t, cluster.Config{})
+	c := startCluster(t, etcdtest.Config{})
 	cfg, logs := loggedConfig(c)
 	cli := connect(t, cfg)
 	stop := keepReading(t, cli)
@@ -50,7 +50,7 @@ func TestWipedMemberGetsNoCallAndIsNamed(t *testing.T) {
 
 func TestNewClusterIDIsFollowedUnlessPinned(t *testing.T) {
 	t.Parallel()
-	c := startCluster(t, cluster.Config{})
+	c := startCluster(t, etcdtest.Config{})
 	cfg, logs := loggedConfig(c)
 	cli := connect(t, cfg)
 	old := client.Health(cli).ClusterID

@@ -21,8 +21,8 @@ import (
 	"google.golang.org/grpc/stats"
 
 	"github.com/outrigger/outrigger/client"
+	"github.com/outrigger/outrigger/etcdtest"
 	"github.com/outrigger/outrigger/health"
-	"github.com/outrigger/outrigger/internal/cluster"
 )
 
 // apiserver counts what kube-apiserver's dial options get to see.
@@ -76,7 +76,7 @@ func startKubernetesClient(ctx context.Context, cfg clientv3.Config) (*kubernete
 
 func TestKubernetesClientRidesThroughAFault(t *testing.T) {
 	t.Parallel()
-	c := startCluster(t, cluster.Config{TLS: true})
+	c := startCluster(t, etcdtest.Config{TLS: true})
 	var seen apiserver
 	cli := must(startKubernetesClient(bounded(t), seen.configure(configFor(c))))
 	defer func() { _ = cli.Close() }()
@@ -117,7 +117,7 @@ func TestKubernetesClientRidesThroughAFault(t *testing.T) {
 
 func TestOneConfigServesManyClients(t *testing.T) {
 	t.Parallel()
-	c, user := startWithAuth(t, cluster.Config{JWT: time.Hour})
+	c, user := startWithAuth(t, etcdtest.Config{JWT: time.Hour})
 	cfg := new(apiserver).configure(user)
 	clients, errs := make([]*kubernetes.Client, 6), make([]error, 6)
 	var starts sync.WaitGroup

@@ -9,7 +9,7 @@ import (
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"go.etcd.io/etcd/client/v3/concurrency"
 
-	"github.com/outrigger/outrigger/internal/cluster"
+	"github.com/outrigger/outrigger/etcdtest"
 )
 
 const leaseTTL = 5
@@ -29,21 +29,21 @@ func expectRenewals(t *testing.T, renewals <-chan *clientv3.LeaseKeepAliveRespon
 
 func TestSessionOutlivesTheMemberThatRenewsIt(t *testing.T) {
 	t.Parallel()
-	blackhole := func(m *cluster.Member) error { m.Blackhole(); return nil }
+	blackhole := func(m *etcdtest.Member) error { m.Blackhole(); return nil }
 	for name, tc := range map[string]struct {
 		// onFollower hides the leader's endpoint from the client, and hitLeader strikes the leader all the same.
 		onFollower, hitLeader bool
-		fault                 func(*cluster.Member) error
+		fault                 func(*etcdtest.Member) error
 	}{
 		"leader blackholed":   {fault: blackhole},
 		"follower blackholed": {onFollower: true, fault: blackhole},
 		// The leader is never thawed: on waking it may revoke leases, which no client can prevent.
-		"leader frozen":                   {fault: (*cluster.Member).Freeze},
-		"leader frozen behind a follower": {onFollower: true, hitLeader: true, fault: (*cluster.Member).Freeze},
+		"leader frozen":                   {fault: (*etcdtest.Member).Freeze},
+		"leader frozen behind a follower": {onFollower: true, hitLeader: true, fault: (*etcdtest.Member).Freeze},
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
-			c := startCluster(t, cluster.Config{})
+			c := startCluster(t, etcdtest.Config{})
 			cfg := configFor(c)
 			if tc.onFollower {
 				cfg = withoutMember(cfg, must(c.Leader(t.Context())))
@@ -74,7 +74,7 @@ func TestSessionOutlivesTheMemberThatRenewsIt(t *testing.T) {
 
 func TestKeepAliveOnceMoves(t *testing.T) {
 	t.Parallel()
-	c := startCluster(t, cluster.Config{})
+	c := startCluster(t, etcdtest.Config{})
 	cli := connect(t, configFor(c))
 	lease := must(cli.Grant(bounded(t), leaseTTL)).ID
 	victim := memberOf(t, c, must(cli.KeepAliveOnce(bounded(t), lease)).GetMemberId())
@@ -88,7 +88,7 @@ func TestKeepAliveOnceMoves(t *testing.T) {
 func TestSlowReaderOfRenewalsIsNotTakenForASlowMember(t *testing.T) {
 	t.Parallel()
 	const renewals = 40
-	c := startCluster(t, cluster.Config{Size: 1})
+	c := startCluster(t, etcdtest.Config{Size: 1})
 	cli := connect(t, configFor(c))
 	lease := must(cli.Grant(bounded(t), 2)).ID
 	stream := must(pb.NewLeaseClient(cli.ActiveConnection()).LeaseKeepAlive(bounded(t)))

@@ -13,7 +13,7 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/outrigger/outrigger/client"
-	"github.com/outrigger/outrigger/internal/cluster"
+	"github.com/outrigger/outrigger/etcdtest"
 )
 
 var leaseCount = flag.Int("leases", 20000, "how many leases the benchmark keeps alive through the leader's death")
@@ -25,7 +25,7 @@ func BenchmarkManyLeasesOutliveTheLeader(b *testing.B) {
 		"outrigger": func(cfg clientv3.Config) (*clientv3.Client, error) { return client.New(cfg) },
 	} {
 		b.Run(name, func(b *testing.B) {
-			c := startCluster(b, cluster.Config{})
+			c := startCluster(b, etcdtest.Config{})
 			cli := must(dial(clientv3.Config{Endpoints: c.Endpoints(), Logger: zap.NewNop()}))
 			defer cli.Close()
 			var closed atomic.Int64

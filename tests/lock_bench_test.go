@@ -11,14 +11,14 @@ import (
 	"go.etcd.io/etcd/client/v3/concurrency"
 	"go.uber.org/zap"
 
-	"github.com/outrigger/outrigger/internal/cluster"
-	"github.com/outrigger/outrigger/internal/load"
+	"github.com/outrigger/outrigger/etcdtest"
 	"github.com/outrigger/outrigger/lock"
+	"github.com/outrigger/outrigger/tests/load"
 )
 
 // BenchmarkLocks compares holds per second with concurrency.Mutex, on one plain clientv3.
 func BenchmarkLocks(b *testing.B) {
-	c, ctx := startCluster(b, cluster.Config{}), b.Context()
+	c, ctx := startCluster(b, etcdtest.Config{}), b.Context()
 	cli := must(clientv3.New(clientv3.Config{Endpoints: c.Endpoints(), Logger: zap.NewNop()}))
 	defer cli.Close()
 	for _, rivals := range []int{1, 4, 32} {

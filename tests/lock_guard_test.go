@@ -9,13 +9,13 @@ import (
 	"github.com/stretchr/testify/require"
 	clientv3 "go.etcd.io/etcd/client/v3"
 
-	"github.com/outrigger/outrigger/internal/cluster"
+	"github.com/outrigger/outrigger/etcdtest"
 	"github.com/outrigger/outrigger/lock"
 )
 
 func TestGuardIsNeverJudgedOnAStaleMember(t *testing.T) {
 	t.Parallel()
-	c := startCluster(t, cluster.Config{})
+	c := startCluster(t, etcdtest.Config{})
 	stale, kv := must(c.Follower(t.Context())), leaderKV(t, c)
 	held := must(lockSession(connectStock(t, clientv3.Config{Endpoints: []string{stale.Endpoint()}}), longTTL).Lock(bounded(t), "l"))
 	must(held.Txn(bounded(t)))
@@ -75,7 +75,7 @@ func TestHoldEndsWithinTheTTLThatARenewalGrants(t *testing.T) {
 }
 
 func TestLocksWhoseNamesNestAreSeparate(t *testing.T) {
-	onBothClients(t, func(t *testing.T, _ *cluster.Member, cli, admin *clientv3.Client) {
+	onBothClients(t, func(t *testing.T, _ *etcdtest.Member, cli, admin *clientv3.Client) {
 		ctx, session, next := bounded(t), lockSession(cli, longTTL), observeLeaders(t, cli, "jobs")
 		require.Zero(t, must(next()))
 		must(session.Campaign(ctx, "jobs/reindex", "nested"))

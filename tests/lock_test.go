@@ -16,7 +16,7 @@ import (
 	"go.etcd.io/etcd/client/v3/concurrency"
 	"google.golang.org/grpc"
 
-	"github.com/outrigger/outrigger/internal/cluster"
+	"github.com/outrigger/outrigger/etcdtest"
 	"github.com/outrigger/outrigger/lock"
 )
 
@@ -24,7 +24,7 @@ import (
 const shortTTL, longTTL = 2 * time.Second, 10 * time.Minute
 
 // onBothClients runs a test on a member of its own, with clients that obey a loss.
-func onBothClients(t *testing.T, test func(t *testing.T, m *cluster.Member, cli, admin *clientv3.Client)) {
+func onBothClients(t *testing.T, test func(t *testing.T, m *etcdtest.Member, cli, admin *clientv3.Client)) {
 	t.Parallel()
 	for name, dial := range map[string]func(*testing.T, clientv3.Config) *clientv3.Client{
 		"outrigger": func(t *testing.T, cfg clientv3.Config) *clientv3.Client { return connectLossy(t, cfg) },
@@ -35,7 +35,7 @@ func onBothClients(t *testing.T, test func(t *testing.T, m *cluster.Member, cli,
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
-			c := startCluster(t, cluster.Config{Size: 1})
+			c := startCluster(t, etcdtest.Config{Size: 1})
 			test(t, c.Members()[0], dial(t, configFor(c)), c.Admin())
 		})
 	}
@@ -71,7 +71,7 @@ func causeOfEnd(ctx context.Context, t *testing.T) error {
 }
 
 func TestLockIsFairAndKeepsItsKeyFormat(t *testing.T) {
-	onBothClients(t, func(t *testing.T, _ *cluster.Member, cli, admin *clientv3.Client) {
+	onBothClients(t, func(t *testing.T, _ *etcdtest.Member, cli, admin *clientv3.Client) {
 		ctx, session := bounded(t), lockSession(cli, longTTL)
 		held := must(session.TryLock(ctx, "l"))
 		require.ErrorIs(t, errorOf(session.TryLock(ctx, "l")), lock.ErrLocked)
@@ -98,7 +98,7 @@ func TestLockIsFairAndKeepsItsKeyFormat(t *testing.T) {
 }
 
 func TestLockExcludesGoroutinesAndConcurrencyMutex(t *testing.T) {
-	onBothClients(t, func(t *testing.T, _ *cluster.Member, cli, admin *clientv3.Client) {
+	onBothClients(t, func(t *testing.T, _ *etcdtest.Member, cli, admin *clientv3.Client) {
 		ctx, session := bounded(t), lockSession(cli, longTTL)
 		mutex := concurrency.NewMutex(must(concurrency.NewSession(cli)), "l")
 		require.NoError(t, mutex.Lock(ctx))
@@ -134,7 +134,7 @@ func TestLockExcludesGoroutinesAndConcurrencyMutex(t *testing.T) {
 func TestReleaseWakesOneWaiter(t *testing.T) {
 	t.Parallel()
 	const waiters = 10
-	c := startCluster(t, cluster.Config{Size: 1})
+	c := startCluster(t, etcdtest.Config{Size: 1})
 	ctx := bounded(t)
 	cli, tap := connectTapped(t, configFor(c))
 	txns := func() float64 {
@@ -158,7 +158,7 @@ func TestReleaseWakesOneWaiter(t *testing.T) {
 }
 
 func TestLockSettlesLostReplies(t *testing.T) {
-	onBothClients(t, func(t *testing.T, _ *cluster.Member, cli, admin *clientv3.Client) {
+	onBothClients(t, func(t *testing.T, _ *etcdtest.Member, cli, admin *clientv3.Client) {
 		ctx, session := bounded(t), lockSession(cli, longTTL)
 		for _, acquire := range []func(context.Context, string) (*lock.Held, error){session.Lock, session.TryLock} {
 			for _, request := range []bool{false, true} {
@@ -183,7 +183,7 @@ func TestLockSettlesLostReplies(t *testing.T) {
 }
 
 func TestLockAttemptThatArrivesLateLeavesNoKey(t *testing.T) {
-	onBothClients(t, func(t *testing.T, _ *cluster.Member, cli, admin *clientv3.Client) {
+	onBothClients(t, func(t *testing.T, _ *etcdtest.Member, cli, admin *clientv3.Client) {
 		ctx := bounded(t)
 		arriveLate := func(session *lock.Session) error {
 			lost := &loss{request: true, method: pb.KV_Txn_FullMethodName}
@@ -216,7 +216,7 @@ func TestLockRepeatsAStepThatGetsNoAnswer(t *testing.T) {
 }
 
 func TestCancelledWaiterLeavesNoKey(t *testing.T) {
-	onBothClients(t, func(t *testing.T, _ *cluster.Member, cli, admin *clientv3.Client) {
+	onBothClients(t, func(t *testing.T, _ *etcdtest.Member, cli, admin *clientv3.Client) {
 		session := lockSession(cli, longTTL)
 		held := must(session.Lock(bounded(t), "l"))
 		ctx, cancel := context.WithCancel(bounded(t))
@@ -238,7 +238,7 @@ func TestCancelledWaiterLeavesNoKey(t *testing.T) {
 }
 
 func TestHolderThatIsCutOffIsToldFirstAndFenced(t *testing.T) {
-	onBothClients(t, func(t *testing.T, m *cluster.Member, cli, admin *clientv3.Client) {
+	onBothClients(t, func(t *testing.T, m *etcdtest.Member, cli, admin *clientv3.Client) {
 		ctx, session := bounded(t), lockSession(cli, shortTTL)
 		first := must(session.Lock(ctx, "l"))
 		m.Blackhole()
@@ -258,7 +258,7 @@ func TestHolderThatIsCutOffIsToldFirstAndFenced(t *testing.T) {
 }
 
 func TestHolderLearnsOfALostKeyAndTheSessionGoesOn(t *testing.T) {
-	onBothClients(t, func(t *testing.T, _ *cluster.Member, cli, admin *clientv3.Client) {
+	onBothClients(t, func(t *testing.T, _ *etcdtest.Member, cli, admin *clientv3.Client) {
 		ctx, session := bounded(t), lockSession(cli, longTTL)
 		held := must(session.Lock(ctx, "l"))
 		must(admin.Delete(ctx, held.Key()))
@@ -295,9 +295,9 @@ func TestRenewalCountsOnlyFromThePresentLeader(t *testing.T) {
 
 func TestHolderOnAnIsolatedLeaderIsToldFirst(t *testing.T) {
 	t.Parallel()
-	c, ctx := startCluster(t, cluster.Config{}), bounded(t)
+	c, ctx := startCluster(t, etcdtest.Config{}), bounded(t)
 	leader, follower := must(c.Leader(ctx)), must(c.Follower(ctx))
-	sessionOn := func(m *cluster.Member) *lock.Session {
+	sessionOn := func(m *etcdtest.Member) *lock.Session {
 		return lockSession(connectStock(t, clientv3.Config{Endpoints: []string{m.Endpoint()}}), shortTTL)
 	}
 	held := must(sessionOn(leader).Lock(ctx, "l"))
@@ -307,7 +307,7 @@ func TestHolderOnAnIsolatedLeaderIsToldFirst(t *testing.T) {
 }
 
 func TestClosingEndsHoldsAndWaits(t *testing.T) {
-	onBothClients(t, func(t *testing.T, m *cluster.Member, cli, admin *clientv3.Client) {
+	onBothClients(t, func(t *testing.T, m *etcdtest.Member, cli, admin *clientv3.Client) {
 		ctx, session := bounded(t), lockSession(cli, longTTL)
 		held := must(session.Lock(ctx, "l"))
 		waiter := inBackground(ctx, session.Lock, "l")

@@ -14,7 +14,7 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	"github.com/outrigger/outrigger/client"
-	"github.com/outrigger/outrigger/internal/cluster"
+	"github.com/outrigger/outrigger/etcdtest"
 )
 
 // loss loses the first attempt of a call made with its context.
@@ -79,7 +79,7 @@ func connectStock(t testing.TB, cfg clientv3.Config) *clientv3.Client {
 
 func startSingle(t *testing.T) clientv3.Config {
 	t.Helper()
-	return configFor(startCluster(t, cluster.Config{Size: 1}))
+	return configFor(startCluster(t, etcdtest.Config{Size: 1}))
 }
 
 func versionOf(t *testing.T, kv clientv3.KV, key string) int64 {

@@ -16,10 +16,10 @@ import (
 	"go.uber.org/zap/zaptest/observer"
 
 	"github.com/outrigger/outrigger/client"
+	"github.com/outrigger/outrigger/etcdtest"
 	"github.com/outrigger/outrigger/health"
-	"github.com/outrigger/outrigger/internal/cluster"
-	"github.com/outrigger/outrigger/internal/harm"
 	"github.com/outrigger/outrigger/retry"
+	"github.com/outrigger/outrigger/tests/harm"
 )
 
 // patience bounds every wait for a condition. It is far above any normal duration.
@@ -28,7 +28,7 @@ const patience = 30 * time.Second
 var faultSeconds = flag.Int("seconds", 15, "how long the benchmarks hold a fault or a condition")
 
 func TestMain(m *testing.M) {
-	cluster.Main()
+	etcdtest.Main()
 	harm.Main()
 	// These tests mostly wait, so more of them fit than there are cores.
 	if err := flag.Set("test.parallel", "3"); err != nil {
@@ -37,9 +37,9 @@ func TestMain(m *testing.M) {
 	m.Run()
 }
 
-func startCluster(tb testing.TB, cfg cluster.Config) *cluster.Cluster {
+func startCluster(tb testing.TB, cfg etcdtest.Config) *etcdtest.Cluster {
 	tb.Helper()
-	c, err := cluster.Start(tb.Context(), cfg)
+	c, err := etcdtest.Start(tb.Context(), cfg)
 	require.NoError(tb, err)
 	tb.Cleanup(func() { require.NoError(tb, c.Close()) })
 	return c
@@ -81,11 +81,11 @@ func open(tb testing.TB, cfg clientv3.Config, opts ...client.Option) *clientv3.C
 	return cli
 }
 
-func configFor(c *cluster.Cluster) clientv3.Config {
+func configFor(c *etcdtest.Cluster) clientv3.Config {
 	return clientv3.Config{Endpoints: c.Endpoints(), TLS: c.ClientTLS()}
 }
 
-func withoutMember(cfg clientv3.Config, m *cluster.Member) clientv3.Config {
+func withoutMember(cfg clientv3.Config, m *etcdtest.Member) clientv3.Config {
 	cfg.Endpoints = slices.DeleteFunc(slices.Clone(cfg.Endpoints), func(endpoint string) bool { return endpoint == m.Endpoint() })
 	return cfg
 }
@@ -112,7 +112,7 @@ func must[T any](value T, err error) T {
 }
 
 // verdict returns the client's view of a member.
-func verdict(cli *clientv3.Client, m *cluster.Member) health.Member {
+func verdict(cli *clientv3.Client, m *etcdtest.Member) health.Member {
 	for _, seen := range client.Health(cli).Members {
 		if "http://"+seen.Endpoint == m.Endpoint() || "https://"+seen.Endpoint == m.Endpoint() {
 			return seen
@@ -121,7 +121,7 @@ func verdict(cli *clientv3.Client, m *cluster.Member) health.Member {
 	return health.Member{}
 }
 
-func awaitState(tb testing.TB, cli *clientv3.Client, m *cluster.Member, state health.State) {
+func awaitState(tb testing.TB, cli *clientv3.Client, m *etcdtest.Member, state health.State) {
 	tb.Helper()
 	eventually(tb, m.Name+" is "+state.String(), func() bool { return verdict(cli, m).State == state })
 }

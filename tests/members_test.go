@@ -13,10 +13,10 @@ import (
 	clientv3 "go.etcd.io/etcd/client/v3"
 
 	"github.com/outrigger/outrigger/client"
+	"github.com/outrigger/outrigger/etcdtest"
 	"github.com/outrigger/outrigger/health"
-	"github.com/outrigger/outrigger/internal/cluster"
-	"github.com/outrigger/outrigger/internal/load"
 	"github.com/outrigger/outrigger/retry"
+	"github.com/outrigger/outrigger/tests/load"
 )
 
 // servedBy makes n reads and counts them by the member that answered.
@@ -35,17 +35,17 @@ func TestTrafficLeavesASickMemberAndReturns(t *testing.T) {
 	t.Parallel()
 	for _, tc := range []struct {
 		name    string
-		afflict func(*cluster.Member)
+		afflict func(*etcdtest.Member)
 		state   health.State
 	}{
-		{"isolated", (*cluster.Member).Isolate, health.Partitioned},
-		{"blackholed", (*cluster.Member).Blackhole, health.Silent},
-		{"paused", func(m *cluster.Member) { _ = m.Freeze() }, health.Silent},
-		{"delayed", func(m *cluster.Member) { m.Delay(400 * time.Millisecond) }, health.Slow},
+		{"isolated", (*etcdtest.Member).Isolate, health.Partitioned},
+		{"blackholed", (*etcdtest.Member).Blackhole, health.Silent},
+		{"paused", func(m *etcdtest.Member) { _ = m.Freeze() }, health.Silent},
+		{"delayed", func(m *etcdtest.Member) { m.Delay(400 * time.Millisecond) }, health.Slow},
 	} {
 		t.Run(tc.name, func(t *testing.T) {
 			t.Parallel()
-			c := startCluster(t, cluster.Config{})
+			c := startCluster(t, etcdtest.Config{})
 			cli := connect(t, configFor(c))
 			run := must(load.Start(t.Context(), cli, load.Config{Gets: 50, Swaps: -1, Deadline: 2 * time.Second}))
 			defer run.Close()
@@ -71,7 +71,7 @@ func TestTrafficLeavesASickMemberAndReturns(t *testing.T) {
 
 func TestWritesFollowTheLeader(t *testing.T) {
 	t.Parallel()
-	c := startCluster(t, cluster.Config{})
+	c := startCluster(t, etcdtest.Config{})
 	cli := connect(t, configFor(c))
 	for _, leader := range c.Members() {
 		require.NoError(t, c.MoveLeader(t.Context(), leader))
@@ -89,7 +89,7 @@ func TestWritesFollowTheLeader(t *testing.T) {
 
 func TestReadsOutliveADefragmentation(t *testing.T) {
 	t.Parallel()
-	c := startCluster(t, cluster.Config{})
+	c := startCluster(t, etcdtest.Config{})
 	cli := connect(t, configFor(c))
 	for i := range 30 {
 		must(cli.Put(bounded(t), fmt.Sprint("ballast/", i), strings.Repeat("x", 1<<20)))
@@ -105,7 +105,7 @@ func TestReadsOutliveADefragmentation(t *testing.T) {
 
 func TestReadOnlyTxnsSurviveTheLeadersDeath(t *testing.T) {
 	t.Parallel()
-	c := startCluster(t, cluster.Config{})
+	c := startCluster(t, etcdtest.Config{})
 	cli := connect(t, configFor(c))
 	term := client.Health(cli).Term
 	var readers sync.WaitGroup
@@ -125,7 +125,7 @@ func TestReadOnlyTxnsSurviveTheLeadersDeath(t *testing.T) {
 
 func TestLostReplyIsReportedUnknownAndNotReplayed(t *testing.T) {
 	t.Parallel()
-	c := startCluster(t, cluster.Config{})
+	c := startCluster(t, etcdtest.Config{})
 	cli := connect(t, configFor(c))
 	must(cli.Put(bounded(t), "key", "first"))
 	leader := must(c.Leader(t.Context()))
@@ -150,7 +150,7 @@ func TestLostReplyIsReportedUnknownAndNotReplayed(t *testing.T) {
 
 func TestLearnerIsUsedOnlyOncePromoted(t *testing.T) {
 	t.Parallel()
-	c := startCluster(t, cluster.Config{})
+	c := startCluster(t, etcdtest.Config{})
 	learner := must(c.AddMember(t.Context(), true))
 	cli := connect(t, configFor(c))
 	require.Equal(t, health.Learner, verdict(cli, learner).State)
@@ -173,7 +173,7 @@ func TestLearnerIsUsedOnlyOncePromoted(t *testing.T) {
 
 func TestClusterWithoutQuorumEjectsNobody(t *testing.T) {
 	t.Parallel()
-	c := startCluster(t, cluster.Config{})
+	c := startCluster(t, etcdtest.Config{})
 	cli := connect(t, configFor(c))
 	must(cli.Put(bounded(t), "key", "before"))
 	for _, m := range c.Members() {

@@ -16,7 +16,7 @@ import (
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"google.golang.org/protobuf/proto"
 
-	"github.com/outrigger/outrigger/internal/cluster"
+	"github.com/outrigger/outrigger/etcdtest"
 )
 
 // tally is how a series of calls went.
@@ -68,7 +68,7 @@ func putter(cli *clientv3.Client, size int) func(context.Context) error {
 // heldCalls are paths to the leader that pass some calls and not others.
 type heldCalls struct {
 	name string
-	held func(cluster.Message) bool
+	held func(etcdtest.Message) bool
 	// call makes one of those that are held, beside small writes that pass.
 	call   func(*clientv3.Client) func(context.Context) error
 	writes bool
@@ -76,26 +76,26 @@ type heldCalls struct {
 
 func allHeldCalls() []heldCalls {
 	const large = 100_000
-	linearizable := func(m cluster.Message) bool {
+	linearizable := func(m etcdtest.Message) bool {
 		r := &pb.RangeRequest{}
 		return m.Method == pb.KV_Range_FullMethodName && !m.Reply && proto.Unmarshal(m.Data, r) == nil && !r.GetSerializable()
 	}
-	largeReply := func(m cluster.Message) bool { return m.Reply && len(m.Data) >= large }
+	largeReply := func(m etcdtest.Message) bool { return m.Reply && len(m.Data) >= large }
 	type call = func(context.Context) error
 	return []heldCalls{
 		{"linearizable reads", linearizable, func(cli *clientv3.Client) call { return getter(cli, "small") }, false},
 		{"large values", largeReply, func(cli *clientv3.Client) call { return getter(cli, "large") }, false},
 		{"large ranges", largeReply, func(cli *clientv3.Client) call { return getter(cli, "l", clientv3.WithPrefix()) }, false},
-		{"deletes", func(m cluster.Message) bool { return m.Method == pb.KV_DeleteRange_FullMethodName }, func(cli *clientv3.Client) call {
+		{"deletes", func(m etcdtest.Message) bool { return m.Method == pb.KV_DeleteRange_FullMethodName }, func(cli *clientv3.Client) call {
 			return func(ctx context.Context) error { return errorOf(cli.Delete(ctx, "deleted")) }
 		}, true},
-		{"large puts", func(m cluster.Message) bool { return !m.Reply && len(m.Data) >= large }, func(cli *clientv3.Client) call { return putter(cli, large) }, true},
+		{"large puts", func(m etcdtest.Message) bool { return !m.Reply && len(m.Data) >= large }, func(cli *clientv3.Client) call { return putter(cli, large) }, true},
 	}
 }
 
 // run returns how 150 such calls went, and how many of them were sent down the path.
 func (h heldCalls) run(tb testing.TB, dial func(clientv3.Config) *clientv3.Client) (result tally, held int, heal func()) {
-	c := startCluster(tb, cluster.Config{})
+	c := startCluster(tb, etcdtest.Config{})
 	leader := must(c.Leader(tb.Context()))
 	path := must(c.StartCallProxy(leader))
 	cfg := withoutMember(configFor(c), leader)
@@ -108,7 +108,7 @@ func (h heldCalls) run(tb testing.TB, dial func(clientv3.Config) *clientv3.Clien
 
 	var count atomic.Int64
 	var healed atomic.Bool
-	path.Hold(func(m cluster.Message) bool {
+	path.Hold(func(m etcdtest.Message) bool {
 		if h.held(m) && !strings.Contains(string(m.Data), "outrigger-probe") {
 			count.Add(1)
 		}
@@ -148,7 +148,7 @@ func TestCallsLeaveAPathThatHoldsTheirKind(t *testing.T) {
 
 // underPacketLoss returns how the Puts went, and how many the leader took.
 func underPacketLoss(tb testing.TB, puts int, dial func(clientv3.Config) *clientv3.Client) (result tally, onLeader int) {
-	c := startCluster(tb, cluster.Config{})
+	c := startCluster(tb, etcdtest.Config{})
 	cli, leader := dial(configFor(c)), must(c.Leader(tb.Context()))
 	write(tb, cli, "k", 30)
 	leader.LosePackets(0.2)
@@ -175,7 +175,7 @@ func TestWritesLeaveALeaderWhoseLinkLosesPackets(t *testing.T) {
 
 // behindCallProxy freezes the follower that has a watch, and returns how the reads went and how late the watch was.
 func behindCallProxy(tb testing.TB, awaitEvent bool, dial func(clientv3.Config) *clientv3.Client) (tally, time.Duration) {
-	c := startCluster(tb, cluster.Config{})
+	c := startCluster(tb, etcdtest.Config{})
 	cli := dial(clientv3.Config{Endpoints: []string{must(c.StartCallProxy(c.Members()...)).Endpoint}})
 	watch, carrier := watchOn(tb.Context(), tb, c, cli, "k")
 	demote(tb, c, carrier)
@@ -201,7 +201,7 @@ func TestFrozenMemberBehindAProxyThatBalancesEachCall(t *testing.T) {
 
 // dialFrozenFirst returns how long a new client's first read takes if its first dial lands on a frozen member.
 func dialFrozenFirst(tb testing.TB, deadline time.Duration, dial func(clientv3.Config) *clientv3.Client) (time.Duration, error) {
-	c := startCluster(tb, cluster.Config{})
+	c := startCluster(tb, etcdtest.Config{})
 	frozen := must(c.Follower(tb.Context()))
 	require.NoError(tb, frozen.Freeze())
 	l := must(net.Listen("tcp", "127.0.0.1:0"))

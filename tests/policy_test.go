@@ -11,13 +11,13 @@ import (
 
 	"github.com/outrigger/outrigger/balancer"
 	"github.com/outrigger/outrigger/client"
+	"github.com/outrigger/outrigger/etcdtest"
 	"github.com/outrigger/outrigger/health"
-	"github.com/outrigger/outrigger/internal/cluster"
 )
 
 func TestMonotonicReadsNeverMissAWrite(t *testing.T) {
 	t.Parallel()
-	c := startCluster(t, cluster.Config{})
+	c := startCluster(t, etcdtest.Config{})
 	cli, ordinary := connect(t, configFor(c), client.WithMonotonicReads()), connect(t, configFor(c))
 	must(c.Follower(t.Context())).Isolate()
 	var missed int
@@ -40,14 +40,14 @@ func TestMonotonicReadsNeverMissAWrite(t *testing.T) {
 
 func TestWritesFollowTheLeaderAndReadsStayNear(t *testing.T) {
 	t.Parallel()
-	c := startCluster(t, cluster.Config{})
+	c := startCluster(t, etcdtest.Config{})
 	near, far := c.Members()[0], c.Members()[1:]
 	for _, m := range far {
 		m.Delay(20 * time.Millisecond)
 	}
 	cli := connect(t, configFor(c), client.WithPolicy(balancer.LeastLatency()))
 	const calls = 50
-	share := func(m *cluster.Member, call func() uint64) (served int) {
+	share := func(m *etcdtest.Member, call func() uint64) (served int) {
 		for range calls {
 			if call() == m.ID() {
 				served++
@@ -58,7 +58,7 @@ func TestWritesFollowTheLeaderAndReadsStayNear(t *testing.T) {
 	}
 	put := func() uint64 { return must(cli.Put(bounded(t), "k", "v")).Header.MemberId }
 	get := func() uint64 { return must(cli.Get(bounded(t), "k")).Header.MemberId }
-	for _, leader := range []*cluster.Member{near, far[0]} {
+	for _, leader := range []*etcdtest.Member{near, far[0]} {
 		require.NoError(t, c.MoveLeader(t.Context(), leader))
 		eventually(t, "writes reach the new leader", func() bool { return put() == leader.ID() })
 		assert.Greater(t, share(leader, put), 95)
@@ -70,12 +70,12 @@ func TestWritesFollowTheLeaderAndReadsStayNear(t *testing.T) {
 
 func TestPinnedHoldsOneConnectionThroughAFailure(t *testing.T) {
 	t.Parallel()
-	c := startCluster(t, cluster.Config{})
+	c := startCluster(t, etcdtest.Config{})
 	cli := open(t, configFor(c), client.WithPolicy(balancer.Pinned()))
 	renewals := must(cli.KeepAlive(t.Context(), must(cli.Grant(bounded(t), 10)).ID))
 	events := cli.Watch(bounded(t), "k", clientv3.WithCreatedNotify())
 	<-events
-	settle := func() (pinned *cluster.Member) {
+	settle := func() (pinned *etcdtest.Member) {
 		eventually(t, "one connection is left", func() bool {
 			var held int
 			for _, m := range c.Members() {
@@ -84,7 +84,7 @@ func TestPinnedHoldsOneConnectionThroughAFailure(t *testing.T) {
 				}
 			}
 			// The first of several dials is one connection too, but not yet the client's choice.
-			undecided := slices.ContainsFunc(c.Members(), func(m *cluster.Member) bool {
+			undecided := slices.ContainsFunc(c.Members(), func(m *etcdtest.Member) bool {
 				return m != pinned && verdict(cli, m).State != health.Standby
 			})
 			return held == 1 && !undecided && must(cli.Get(bounded(t), "k")).Header.MemberId == pinned.ID()

@@ -12,17 +12,17 @@ import (
 	"github.com/stretchr/testify/require"
 	clientv3 "go.etcd.io/etcd/client/v3"
 
-	"github.com/outrigger/outrigger/internal/cluster"
+	"github.com/outrigger/outrigger/etcdtest"
 	"github.com/outrigger/outrigger/lock"
 )
 
 const quorumOwnerKey, quorumTokenKey = "q.quorum/v1/owner", "q.quorum/v1/token"
 
 // startIndependent starts n clusters of one member, with stock and Outrigger clients in turn.
-func startIndependent(t *testing.T, n int) (members []*cluster.Member, clients []*clientv3.Client) {
+func startIndependent(t *testing.T, n int) (members []*etcdtest.Member, clients []*clientv3.Client) {
 	ids := map[uint64]bool{}
 	for i := range n {
-		c := startCluster(t, cluster.Config{Size: 1})
+		c := startCluster(t, etcdtest.Config{Size: 1})
 		members = append(members, c.Members()[0])
 		if i%2 == 0 {
 			clients = append(clients, connectStock(t, configFor(c)))

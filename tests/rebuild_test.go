@@ -15,7 +15,7 @@ import (
 	"google.golang.org/protobuf/reflect/protoreflect"
 
 	"github.com/outrigger/outrigger/client"
-	"github.com/outrigger/outrigger/internal/cluster"
+	"github.com/outrigger/outrigger/etcdtest"
 	"github.com/outrigger/outrigger/retry"
 )
 
@@ -131,8 +131,8 @@ func TestRebuiltRepliesAreTheTrueOnes(t *testing.T) {
 // Probes that have no token are denied the version, so the client takes the server for an old one.
 func TestUnnestedRepliesAreTheTrueOnes(t *testing.T) {
 	t.Parallel()
-	c, root := startWithAuth(t, cluster.Config{Size: 1})
-	root.Username, root.Password = cluster.RootUser, cluster.RootPassword
+	c, root := startWithAuth(t, etcdtest.Config{Size: 1})
+	root.Username, root.Password = etcdtest.RootUser, etcdtest.RootPassword
 	other := connectStock(t, root)
 	token := must(other.Authenticate(bounded(t), root.Username, root.Password)).Token
 	cfg := configFor(c)

@@ -18,14 +18,14 @@ import (
 	"google.golang.org/protobuf/types/known/emptypb"
 
 	"github.com/outrigger/outrigger/client"
-	"github.com/outrigger/outrigger/internal/cluster"
+	"github.com/outrigger/outrigger/etcdtest"
 	"github.com/outrigger/outrigger/retry"
 )
 
 // startOnce returns an exactly-once client with one receipt open, and a stock client.
 func startOnce(t *testing.T, flags ...string) (once, other *clientv3.Client) {
 	t.Helper()
-	cfg := configFor(startCluster(t, cluster.Config{Size: 1, Flags: flags}))
+	cfg := configFor(startCluster(t, etcdtest.Config{Size: 1, Flags: flags}))
 	once = connectLossy(t, cfg, client.WithExactlyOnceWrites("receipts"))
 	write(t, once, "first", 1)
 	return once, connectStock(t, cfg)
@@ -154,7 +154,7 @@ func TestWritesOverTheReceiptsAreRefused(t *testing.T) {
 
 func TestReceiptsNeedPermission(t *testing.T) {
 	t.Parallel()
-	c, user := startWithAuth(t, cluster.Config{Size: 1})
+	c, user := startWithAuth(t, etcdtest.Config{Size: 1})
 	must(c.Admin().RoleGrantPermission(bounded(t), appUser, "writable", "", clientv3.PermissionType(clientv3.PermWrite)))
 	othersLease, ownLease := must(c.Admin().Grant(bounded(t), 600)).ID, must(c.Admin().Grant(bounded(t), 600)).ID
 	must(c.Admin().Put(bounded(t), "k", "v", clientv3.WithLease(othersLease)))

@@ -9,7 +9,7 @@ import (
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
 
-	"github.com/outrigger/outrigger/internal/cluster"
+	"github.com/outrigger/outrigger/etcdtest"
 	"github.com/outrigger/outrigger/retry"
 )
 
@@ -36,7 +36,7 @@ func TestGuardedSwapAfterLoss(t *testing.T) {
 
 func TestLeasesAndCompactionsAfterLoss(t *testing.T) {
 	t.Parallel()
-	_, user := startWithAuth(t, cluster.Config{Size: 1})
+	_, user := startWithAuth(t, etcdtest.Config{Size: 1})
 	userCli, cli := connectLossy(t, user), connectLossy(t, startSingle(t))
 	for _, request := range []bool{false, true} {
 		lost := func() context.Context { earnRetry(t, cli); return (&loss{request: request}).in(t) }

@@ -16,8 +16,8 @@ import (
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"go.uber.org/zap"
 
-	"github.com/outrigger/outrigger/internal/cluster"
-	"github.com/outrigger/outrigger/internal/load"
+	"github.com/outrigger/outrigger/etcdtest"
+	"github.com/outrigger/outrigger/tests/load"
 )
 
 var movedWatches = flag.Int("watches", 10_000, "how many watches BenchmarkWatchesMove puts on one stream")
@@ -72,11 +72,11 @@ func (a *audience) dismiss(b *testing.B, each int) {
 // BenchmarkWatchesMove times from the freezing of a follower until every watch that
 // it carried has delivered a write made just after. The limit is 2 s per 10,000.
 func BenchmarkWatchesMove(b *testing.B) {
-	c := startCluster(b, cluster.Config{})
+	c := startCluster(b, etcdtest.Config{})
 	cli := connect(b, configFor(c))
 	a := gatherAudience(b, cli, "moved", *movedWatches)
 	members := c.Members()
-	i := slices.IndexFunc(members, func(m *cluster.Member) bool { return m.ID() == a.member })
+	i := slices.IndexFunc(members, func(m *etcdtest.Member) bool { return m.ID() == a.member })
 	require.NoError(b, c.MoveLeader(bounded(b), members[(i+1)%len(members)]))
 	writer := connect(b, clientv3.Config{Endpoints: []string{members[(i+1)%len(members)].Endpoint()}})
 	carried := must(members[i].Metric(bounded(b), "etcd_debugging_mvcc_watcher_total"))
@@ -102,23 +102,23 @@ func BenchmarkWatchesMove(b *testing.B) {
 func BenchmarkThousandLeases(b *testing.B) {
 	for _, fault := range []struct {
 		name   string
-		inject func(*cluster.Member) error
+		inject func(*etcdtest.Member) error
 	}{
-		{"killed", (*cluster.Member).Kill},
-		{"frozen", (*cluster.Member).Freeze},
-		{"isolated", func(m *cluster.Member) error { m.Isolate(); return nil }},
+		{"killed", (*etcdtest.Member).Kill},
+		{"frozen", (*etcdtest.Member).Freeze},
+		{"isolated", func(m *etcdtest.Member) error { m.Isolate(); return nil }},
 	} {
 		b.Run("follower-"+fault.name, func(b *testing.B) {
-			leasesUnderFault(b, true, func(_, renewer *cluster.Member) error { return fault.inject(renewer) })
+			leasesUnderFault(b, true, func(_, renewer *etcdtest.Member) error { return fault.inject(renewer) })
 		})
-		hitLeader := func(leader, _ *cluster.Member) error { return fault.inject(leader) }
+		hitLeader := func(leader, _ *etcdtest.Member) error { return fault.inject(leader) }
 		b.Run("leader-"+fault.name, func(b *testing.B) { leasesUnderFault(b, false, hitLeader) })
 		b.Run("leader-"+fault.name+"-behind-follower", func(b *testing.B) { leasesUnderFault(b, true, hitLeader) })
 	}
 }
 
-func leasesUnderFault(b *testing.B, onFollower bool, inject func(leader, renewer *cluster.Member) error) {
-	c := startCluster(b, cluster.Config{})
+func leasesUnderFault(b *testing.B, onFollower bool, inject func(leader, renewer *etcdtest.Member) error) {
+	c := startCluster(b, etcdtest.Config{})
 	leader := must(c.Leader(bounded(b)))
 	cfg := configFor(c)
 	if onFollower {
@@ -161,7 +161,7 @@ func BenchmarkEventThroughput(b *testing.B) {
 		{name: "batches", watches: 20, writes: 100, keysPerWrite: 100},
 	} {
 		b.Run(shape.name, func(b *testing.B) {
-			c := startCluster(b, cluster.Config{Size: 1})
+			c := startCluster(b, etcdtest.Config{Size: 1})
 			cfg := clientv3.Config{Endpoints: []string{c.Members()[0].DirectEndpoint()}, Logger: zap.NewNop()}
 			plain := must(clientv3.New(cfg))
 			defer plain.Close()

@@ -14,12 +14,12 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/outrigger/outrigger/client"
-	"github.com/outrigger/outrigger/internal/cluster"
+	"github.com/outrigger/outrigger/etcdtest"
 )
 
 func TestDialServesLockAndElectionStubsThroughAFault(t *testing.T) {
 	t.Parallel()
-	c, user := startWithAuth(t, cluster.Config{})
+	c, user := startWithAuth(t, etcdtest.Config{})
 	user.Logger = zap.NewNop()
 	conn := must(client.Dial(user))
 	defer func() { _ = conn.Close() }()
@@ -72,7 +72,7 @@ func TestExamplesRun(t *testing.T) {
 	}
 	out, err := exec.CommandContext(t.Context(), "go", build...).CombinedOutput()
 	require.NoError(t, err, "%s", out)
-	endpoints := strings.Join(startCluster(t, cluster.Config{}).Endpoints(), ",")
+	endpoints := strings.Join(startCluster(t, etcdtest.Config{}).Endpoints(), ",")
 	for name, want := range prints {
 		out, err := exec.CommandContext(bounded(t), filepath.Join(dir, name), "-endpoints", endpoints).CombinedOutput()
 		require.NoError(t, err, "%s: %s", name, out)

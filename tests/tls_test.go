@@ -16,18 +16,18 @@ import (
 	"google.golang.org/grpc/status"
 
 	"github.com/outrigger/outrigger/client"
+	"github.com/outrigger/outrigger/etcdtest"
 	"github.com/outrigger/outrigger/health"
-	"github.com/outrigger/outrigger/internal/cluster"
-	"github.com/outrigger/outrigger/internal/fakedns"
+	"github.com/outrigger/outrigger/tests/fakedns"
 )
 
 func TestEachMemberIsVerifiedAgainstItsOwnName(t *testing.T) {
 	t.Parallel()
-	c := startCluster(t, cluster.Config{ClientCertAuth: true})
+	c := startCluster(t, etcdtest.Config{ClientCertAuth: true})
 	members, dns := c.Members(), fakedns.Start(t)
 	cfg := clientv3.Config{TLS: c.ClientTLS()}
 	cfg.TLS.VerifyConnection = func(s tls.ConnectionState) error {
-		assert.Equal(t, s.PeerCertificates[0].Subject.CommonName+"."+cluster.Domain, s.ServerName)
+		assert.Equal(t, s.PeerCertificates[0].Subject.CommonName+"."+etcdtest.Domain, s.ServerName)
 		return nil
 	}
 	for _, m := range members {
@@ -46,7 +46,7 @@ func TestEachMemberIsVerifiedAgainstItsOwnName(t *testing.T) {
 
 func TestRotatedFilesNeedNoNewClient(t *testing.T) {
 	t.Parallel()
-	c := startCluster(t, cluster.Config{ClientCertAuth: true})
+	c := startCluster(t, etcdtest.Config{ClientCertAuth: true})
 	cli := connect(t, clientv3.Config{Endpoints: c.Endpoints()}, client.WithTLSFiles(c.ClientFiles()))
 	watch, _ := watchOn(t.Context(), t, c, cli, "k")
 	require.NoError(t, c.RotateCA())
@@ -62,7 +62,7 @@ func TestRotatedFilesNeedNoNewClient(t *testing.T) {
 
 func TestCallsFailAtOnceWhenNoEndpointPassesVerification(t *testing.T) {
 	t.Parallel()
-	c := startCluster(t, cluster.Config{ClientCertAuth: true})
+	c := startCluster(t, etcdtest.Config{ClientCertAuth: true})
 	for cause, spoil := range map[string]func(*tls.Config){
 		"unknown authority": func(cfg *tls.Config) { cfg.RootCAs = x509.NewCertPool() },
 		"expired":           func(cfg *tls.Config) { cfg.Time = func() time.Time { return time.Now().AddDate(1, 0, 0) } },
@@ -82,7 +82,7 @@ func TestCallsFailAtOnceWhenNoEndpointPassesVerification(t *testing.T) {
 
 func TestWrongAuthorityIsNamed(t *testing.T) {
 	t.Parallel()
-	c := startCluster(t, cluster.Config{Size: 1, TLS: true})
+	c := startCluster(t, etcdtest.Config{Size: 1, TLS: true})
 	cli := open(t, clientv3.Config{Endpoints: c.Endpoints(), TLS: &tls.Config{RootCAs: x509.NewCertPool()}})
 	awaitState(t, cli, c.Members()[0], health.Unreachable)
 	ctx, cancel := context.WithTimeout(t.Context(), 100*time.Millisecond)

@@ -12,7 +12,7 @@ import (
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/stats"
 
-	"github.com/outrigger/outrigger/internal/cluster"
+	"github.com/outrigger/outrigger/etcdtest"
 )
 
 // wiretap sees what passes between the client and etcd, below the layer that moves streams.
@@ -51,7 +51,7 @@ func connectTapped(t *testing.T, cfg clientv3.Config) (*clientv3.Client, *wireta
 	return connect(t, cfg), tap
 }
 
-func memberOf(t testing.TB, c *cluster.Cluster, id uint64) *cluster.Member {
+func memberOf(t testing.TB, c *etcdtest.Cluster, id uint64) *etcdtest.Member {
 	t.Helper()
 	for _, m := range c.Members() {
 		if m.ID() == id {
@@ -63,7 +63,7 @@ func memberOf(t testing.TB, c *cluster.Cluster, id uint64) *cluster.Member {
 }
 
 // watchOn starts a watch, and returns it with the member that carries it.
-func watchOn(ctx context.Context, t testing.TB, c *cluster.Cluster, cli *clientv3.Client, key string, opts ...clientv3.OpOption) (clientv3.WatchChan, *cluster.Member) {
+func watchOn(ctx context.Context, t testing.TB, c *etcdtest.Cluster, cli *clientv3.Client, key string, opts ...clientv3.OpOption) (clientv3.WatchChan, *etcdtest.Member) {
 	t.Helper()
 	watch := cli.Watch(ctx, key, append(opts, clientv3.WithCreatedNotify())...)
 	created := nextReply(t, watch)
@@ -122,7 +122,7 @@ func write(t testing.TB, kv clientv3.KV, key string, n int) (revisions []int64) 
 }
 
 // demote makes sure that m follows, so that its failure costs no write.
-func demote(t testing.TB, c *cluster.Cluster, m *cluster.Member) {
+func demote(t testing.TB, c *etcdtest.Cluster, m *etcdtest.Member) {
 	t.Helper()
 	if must(c.Leader(t.Context())) == m {
 		require.NoError(t, c.MoveLeader(t.Context(), must(c.Follower(t.Context()))))
@@ -130,7 +130,7 @@ func demote(t testing.TB, c *cluster.Cluster, m *cluster.Member) {
 }
 
 // leaderKV writes to the present leader alone, past the faults of the client link.
-func leaderKV(t testing.TB, c *cluster.Cluster) clientv3.KV {
+func leaderKV(t testing.TB, c *etcdtest.Cluster) clientv3.KV {
 	t.Helper()
 	return open(t, clientv3.Config{Endpoints: []string{must(c.Leader(t.Context())).DirectEndpoint()}})
 }

@@ -10,25 +10,25 @@ import (
 	clientv3 "go.etcd.io/etcd/client/v3"
 
 	"github.com/outrigger/outrigger/client"
+	"github.com/outrigger/outrigger/etcdtest"
 	"github.com/outrigger/outrigger/health"
-	"github.com/outrigger/outrigger/internal/cluster"
 	"github.com/outrigger/outrigger/keepalive"
 )
 
 func TestWatchFromNowMovesBeforeItsFirstEvent(t *testing.T) {
 	t.Parallel()
-	isolate := func(m *cluster.Member) error { m.Isolate(); return nil }
+	isolate := func(m *etcdtest.Member) error { m.Isolate(); return nil }
 	for name, tc := range map[string]struct {
-		fault         func(*cluster.Member) error
+		fault         func(*etcdtest.Member) error
 		requireLeader bool
 	}{
 		"isolated":                 {isolate, false},
 		"isolated, require leader": {isolate, true},
-		"frozen, require leader":   {(*cluster.Member).Freeze, true},
+		"frozen, require leader":   {(*etcdtest.Member).Freeze, true},
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
-			c := startCluster(t, cluster.Config{})
+			c := startCluster(t, etcdtest.Config{})
 			cli, ctx := connect(t, configFor(c)), t.Context()
 			if tc.requireLeader {
 				ctx = clientv3.WithRequireLeader(ctx)
@@ -46,7 +46,7 @@ func TestWatchFromNowMovesBeforeItsFirstEvent(t *testing.T) {
 
 func TestRequireLeaderWatchEndsWhenNoMemberHasALeader(t *testing.T) {
 	t.Parallel()
-	c := startCluster(t, cluster.Config{})
+	c := startCluster(t, etcdtest.Config{})
 	cli := connect(t, configFor(c))
 	strict, _ := watchOn(clientv3.WithRequireLeader(t.Context()), t, c, cli, "k")
 	plain, _ := watchOn(t.Context(), t, c, cli, "k")
@@ -60,7 +60,7 @@ func TestRequireLeaderWatchEndsWhenNoMemberHasALeader(t *testing.T) {
 
 func TestWatcherLearnsThatTheClusterIsGone(t *testing.T) {
 	t.Parallel()
-	c := startCluster(t, cluster.Config{})
+	c := startCluster(t, etcdtest.Config{})
 	var lost atomic.Bool
 	cli := connect(t, configFor(c), client.WithHooks(client.Hooks{StateChanged: func(s health.Snapshot) { lost.Store(s.Quorum == health.Lost) }}))
 	watch, _ := watchOn(t.Context(), t, c, cli, "k")
@@ -76,7 +76,7 @@ func TestWatcherLearnsThatTheClusterIsGone(t *testing.T) {
 
 func TestProgressThenABreakRepeatsNothing(t *testing.T) {
 	t.Parallel()
-	c := startCluster(t, cluster.Config{})
+	c := startCluster(t, etcdtest.Config{})
 	cli := connect(t, configFor(c))
 	watch, carrier := watchOn(t.Context(), t, c, cli, "k")
 	var seen int64
@@ -108,7 +108,7 @@ func TestProgressThenABreakRepeatsNothing(t *testing.T) {
 
 func TestProgressIsAnsweredAfterAMoveOnAnIdleCluster(t *testing.T) {
 	t.Parallel()
-	c := startCluster(t, cluster.Config{})
+	c := startCluster(t, etcdtest.Config{})
 	cli, tap := connectTapped(t, configFor(c))
 	watch, home := watchOn(t.Context(), t, c, cli, "k")
 	last := write(t, cli, "k", 1)[0]
@@ -123,7 +123,7 @@ func TestProgressIsAnsweredAfterAMoveOnAnIdleCluster(t *testing.T) {
 
 func TestCompactionEndsOnlyAWatchThatMissedEvents(t *testing.T) {
 	t.Parallel()
-	c := startCluster(t, cluster.Config{})
+	c := startCluster(t, etcdtest.Config{})
 	cli, tap := connectTapped(t, configFor(c))
 	watch, home := watchOn(t.Context(), t, c, cli, "quiet")
 	demote(t, c, home)
@@ -154,15 +154,15 @@ func TestCompactionEndsOnlyAWatchThatMissedEvents(t *testing.T) {
 func TestWatchEndsWhenHistoryIsReplaced(t *testing.T) {
 	t.Parallel()
 	for name, tc := range map[string]struct {
-		replace func(*cluster.Cluster, context.Context) error
+		replace func(*etcdtest.Cluster, context.Context) error
 		want    error
 	}{
-		"same cluster ID":    {(*cluster.Cluster).Restore, keepalive.ErrHistoryRewound},
-		"another cluster ID": {(*cluster.Cluster).Recreate, keepalive.ErrClusterChanged},
+		"same cluster ID":    {(*etcdtest.Cluster).Restore, keepalive.ErrHistoryRewound},
+		"another cluster ID": {(*etcdtest.Cluster).Recreate, keepalive.ErrClusterChanged},
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
-			c := startCluster(t, cluster.Config{})
+			c := startCluster(t, etcdtest.Config{})
 			cli := connect(t, configFor(c))
 			watch, _ := watchOn(t.Context(), t, c, cli, "k")
 			expectEvents(t, watch, write(t, cli, "k", 20)...)
@@ -180,7 +180,7 @@ func TestWatchEndsWhenHistoryIsReplaced(t *testing.T) {
 
 func TestLaggingMemberIsNotTakenForARestore(t *testing.T) {
 	t.Parallel()
-	c := startCluster(t, cluster.Config{})
+	c := startCluster(t, etcdtest.Config{})
 	cli, tap := connectTapped(t, configFor(c))
 	laggard := must(c.Follower(t.Context()))
 	kv := leaderKV(t, c)

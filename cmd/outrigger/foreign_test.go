@@ -13,14 +13,14 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/outrigger/outrigger/internal/cluster"
+	"github.com/outrigger/outrigger/etcdtest"
 )
 
 // throughEachFollower runs f once per follower and fault, so that one run hits the member
 // that carries the proxy's watches. f calls inject when its watch is in place.
 func throughEachFollower(t *testing.T, f func(s sidecar, inject func())) {
-	c := startCluster(t, cluster.Config{})
-	for _, afflict := range []func(*cluster.Member){(*cluster.Member).Isolate, func(m *cluster.Member) { _ = m.Freeze() }} {
+	c := startCluster(t, etcdtest.Config{})
+	for _, afflict := range []func(*etcdtest.Member){(*etcdtest.Member).Isolate, func(m *etcdtest.Member) { _ = m.Freeze() }} {
 		s := startProxy(t, c)
 		for _, m := range c.Members() {
 			if m != must(c.Leader(t.Context())) {
@@ -61,7 +61,7 @@ func TestEtcdctlWorksThroughTheProxy(t *testing.T) {
 		return string(out)
 	}
 
-	s := startProxy(t, startCluster(t, cluster.Config{}))
+	s := startProxy(t, startCluster(t, etcdtest.Config{}))
 	expect(s, "put key one", "", "OK")
 	expect(s, "txn", "value(\"key\") = \"one\"\n\nput key two\n\n\n", "SUCCESS")
 	expect(s, "get key", "", "two")

@@ -18,12 +18,12 @@ import (
 	"google.golang.org/grpc/credentials"
 	"google.golang.org/grpc/status"
 
-	"github.com/outrigger/outrigger/internal/cluster"
+	"github.com/outrigger/outrigger/etcdtest"
 )
 
 func TestTLSListenerRefusesACallerWithoutACertificate(t *testing.T) {
 	t.Parallel()
-	c, ctx := startCluster(t, cluster.Config{Size: 1, TLS: true, ClientCertAuth: true}), bounded(t)
+	c, ctx := startCluster(t, etcdtest.Config{Size: 1, TLS: true, ClientCertAuth: true}), bounded(t)
 	cert, key, ca := c.ClientFiles()
 	s := startProxy(t, c, "--cert", cert, "--key", key, "--cacert", ca, "--cert-file", cert, "--key-file", key, "--trusted-ca-file", ca)
 
@@ -36,7 +36,7 @@ func TestTLSListenerRefusesACallerWithoutACertificate(t *testing.T) {
 
 func TestUnixListenerReplacesOnlyADeadSocket(t *testing.T) {
 	t.Parallel()
-	c, ctx := startCluster(t, cluster.Config{Size: 1}), bounded(t)
+	c, ctx := startCluster(t, etcdtest.Config{Size: 1}), bounded(t)
 	path := socketPath(t)
 	dead := must(net.ListenUnix("unix", &net.UnixAddr{Name: path}))
 	dead.SetUnlinkOnClose(false)
@@ -57,7 +57,7 @@ func TestUnixListenerReplacesOnlyADeadSocket(t *testing.T) {
 
 func TestCertificateIsNotLentToEveryLocalProcess(t *testing.T) {
 	t.Parallel()
-	c, ctx := startCluster(t, cluster.Config{Size: 1, ClientCertAuth: true}), bounded(t)
+	c, ctx := startCluster(t, etcdtest.Config{Size: 1, ClientCertAuth: true}), bounded(t)
 	cert, key, ca := c.ClientFiles()
 	identity := []string{"--cert", cert, "--key", key, "--cacert", ca}
 	for _, listen := range [][]string{
@@ -83,7 +83,7 @@ func TestCertificateIsNotLentToEveryLocalProcess(t *testing.T) {
 
 func TestTrustedCAsFollowTheirFile(t *testing.T) {
 	t.Parallel()
-	c, next := startCluster(t, cluster.Config{Size: 1, ClientCertAuth: true}), startCluster(t, cluster.Config{Size: 1, ClientCertAuth: true})
+	c, next := startCluster(t, etcdtest.Config{Size: 1, ClientCertAuth: true}), startCluster(t, etcdtest.Config{Size: 1, ClientCertAuth: true})
 	cert, key, ca := c.ClientFiles()
 	_, _, nextCA := next.ClientFiles()
 	bundle := filepath.Join(t.TempDir(), "ca.pem")

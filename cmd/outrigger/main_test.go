@@ -16,11 +16,11 @@ import (
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"go.uber.org/zap"
 
-	"github.com/outrigger/outrigger/internal/cluster"
+	"github.com/outrigger/outrigger/etcdtest"
 )
 
 func TestMain(m *testing.M) {
-	cluster.Main()
+	etcdtest.Main()
 	m.Run()
 }
 
@@ -42,13 +42,13 @@ func eventually(tb testing.TB, what string, condition func() bool) {
 	require.Eventually(tb, condition, 30*time.Second, 10*time.Millisecond, what)
 }
 
-func startCluster(tb testing.TB, cfg cluster.Config) *cluster.Cluster {
-	c := must(cluster.Start(tb.Context(), cfg))
+func startCluster(tb testing.TB, cfg etcdtest.Config) *etcdtest.Cluster {
+	c := must(etcdtest.Start(tb.Context(), cfg))
 	tb.Cleanup(func() { _ = c.Close() })
 	return c
 }
 
-func endpointsFlag(c *cluster.Cluster) string {
+func endpointsFlag(c *etcdtest.Cluster) string {
 	return "--endpoints=" + strings.Join(c.Endpoints(), ",")
 }
 
@@ -77,7 +77,7 @@ func freeAddresses() (string, string) {
 	return a.Addr().String(), b.Addr().String()
 }
 
-func startProxy(tb testing.TB, c *cluster.Cluster, flags ...string) sidecar {
+func startProxy(tb testing.TB, c *etcdtest.Cluster, flags ...string) sidecar {
 	for tries := 1; ; tries++ {
 		listen, web := freeAddresses()
 		ctx, cancel := context.WithCancel(context.Background())

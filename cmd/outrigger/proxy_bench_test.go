@@ -12,13 +12,13 @@ import (
 	"github.com/stretchr/testify/require"
 	clientv3 "go.etcd.io/etcd/client/v3"
 
-	"github.com/outrigger/outrigger/internal/cluster"
-	"github.com/outrigger/outrigger/internal/load"
+	"github.com/outrigger/outrigger/etcdtest"
+	"github.com/outrigger/outrigger/tests/load"
 )
 
 // BenchmarkAgainstGRPCProxy fails if the proxy is slower than etcd's own. Each has a process to itself.
 func BenchmarkAgainstGRPCProxy(b *testing.B) {
-	c, ctx := startCluster(b, cluster.Config{}), b.Context()
+	c, ctx := startCluster(b, etcdtest.Config{}), b.Context()
 	binary := filepath.Join(b.TempDir(), "outrigger")
 	require.NoError(b, exec.Command("go", "build", "-o", binary, ".").Run())
 	listen, _ := freeAddresses()

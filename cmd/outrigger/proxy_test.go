@@ -19,14 +19,14 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
-	"github.com/outrigger/outrigger/internal/checker"
-	"github.com/outrigger/outrigger/internal/cluster"
+	"github.com/outrigger/outrigger/etcdtest"
 	"github.com/outrigger/outrigger/retry"
+	"github.com/outrigger/outrigger/tests/checker"
 )
 
 func TestCheckerPassesThroughTheProxy(t *testing.T) {
 	t.Parallel()
-	c := startCluster(t, cluster.Config{Size: 5})
+	c := startCluster(t, etcdtest.Config{Size: 5})
 	s := startProxy(t, c, "--auto-sync-interval=500ms")
 	seed := uint64(time.Now().Unix())
 	report, err := checker.Run(t.Context(), c, checker.Config{
@@ -41,9 +41,9 @@ func TestCheckerPassesThroughTheProxy(t *testing.T) {
 
 func TestNoCallerInheritsAnIdentity(t *testing.T) {
 	t.Parallel()
-	c, ctx := startCluster(t, cluster.Config{Size: 1}), bounded(t)
+	c, ctx := startCluster(t, etcdtest.Config{Size: 1}), bounded(t)
 	require.NoError(t, errors.Join(c.AddUser(ctx, "alice", "pw", "a/"), c.AddUser(ctx, "bob", "pw", "b/"), c.EnableAuth(ctx)))
-	s := startProxy(t, c, "--user", cluster.RootUser+":"+cluster.RootPassword)
+	s := startProxy(t, c, "--user", etcdtest.RootUser+":"+etcdtest.RootPassword)
 	alice, bob, nobody := s.connect(t, "alice", "pw"), s.connect(t, "bob", "pw"), s.connect(t, "", "")
 
 	must(alice.Put(ctx, "a/key", "v"))
@@ -60,7 +60,7 @@ func TestNoCallerInheritsAnIdentity(t *testing.T) {
 
 func TestUnknownWriteIsNotSentAgainByTheCaller(t *testing.T) {
 	t.Parallel()
-	c, ctx := startCluster(t, cluster.Config{Size: 1}), bounded(t)
+	c, ctx := startCluster(t, etcdtest.Config{Size: 1}), bounded(t)
 	cli, member := startProxy(t, c).connect(t, "", ""), c.Members()[0]
 	must(cli.Put(ctx, "key", "first"))
 	version := func() int64 { return must(c.Admin().Get(ctx, "key")).Kvs[0].Version }
@@ -79,7 +79,7 @@ func TestUnknownWriteIsNotSentAgainByTheCaller(t *testing.T) {
 
 func TestProxyKeepsItsCallersAndItsLimits(t *testing.T) {
 	t.Parallel()
-	c, ctx := startCluster(t, cluster.Config{}), bounded(t)
+	c, ctx := startCluster(t, etcdtest.Config{}), bounded(t)
 	s := startProxy(t, c, "--max-streams=1", "--max-request-bytes=1000")
 	cli := s.connect(t, "", "")
 
@@ -111,7 +111,7 @@ func TestProxyKeepsItsCallersAndItsLimits(t *testing.T) {
 
 func TestDrainFinishesCallsAndEndsWatches(t *testing.T) {
 	t.Parallel()
-	c, ctx := startCluster(t, cluster.Config{Size: 1}), bounded(t)
+	c, ctx := startCluster(t, etcdtest.Config{Size: 1}), bounded(t)
 	s := startProxy(t, c, "--drain-timeout=1h")
 	silent := must(net.Dial("tcp", strings.TrimPrefix(s.url, "http://")))
 	defer silent.Close()
@@ -135,7 +135,7 @@ func TestDrainFinishesCallsAndEndsWatches(t *testing.T) {
 
 func TestWaitersThroughTheProxyAreNotGivenUp(t *testing.T) {
 	t.Parallel()
-	c := startCluster(t, cluster.Config{})
+	c := startCluster(t, etcdtest.Config{})
 	cli := startProxy(t, c).connect(t, "", "")
 	eventually(t, "the proxy knows the leader", func() bool {
 		return must(cli.Put(bounded(t), "key", "v")).Header.MemberId == must(c.Leader(t.Context())).ID()

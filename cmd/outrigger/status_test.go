@@ -12,13 +12,13 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/outrigger/outrigger/internal/cluster"
+	"github.com/outrigger/outrigger/etcdtest"
 )
 
 func TestStatusNamesEachCause(t *testing.T) {
 	t.Parallel()
-	c := startCluster(t, cluster.Config{})
-	other := startCluster(t, cluster.Config{Size: 1})
+	c := startCluster(t, etcdtest.Config{})
+	other := startCluster(t, etcdtest.Config{Size: 1})
 	victim := must(c.Follower(t.Context()))
 	victim.Isolate()
 	// A member that is cut off counts as silent until it has answered something.
@@ -45,7 +45,7 @@ func TestStatusNamesEachCause(t *testing.T) {
 
 func TestStatusWatchFollowsAFaultAndItsEnd(t *testing.T) {
 	t.Parallel()
-	c := startCluster(t, cluster.Config{})
+	c := startCluster(t, etcdtest.Config{})
 	ctx, interrupt := context.WithCancel(bounded(t))
 	defer interrupt()
 	reports, out := io.Pipe()
@@ -75,7 +75,7 @@ func TestStatusWatchFollowsAFaultAndItsEnd(t *testing.T) {
 }
 
 func TestStatusNamesTheWrongCA(t *testing.T) {
-	t.Setenv("ETCDCTL_ENDPOINTS", startCluster(t, cluster.Config{Size: 1, TLS: true}).Endpoints()[0])
+	t.Setenv("ETCDCTL_ENDPOINTS", startCluster(t, etcdtest.Config{Size: 1, TLS: true}).Endpoints()[0])
 	out, err := execute(t.Context(), "status")
 	require.Error(t, err)
 	assert.Contains(t, out, "wrong CA")

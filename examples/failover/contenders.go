@@ -8,8 +8,8 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/outrigger/outrigger/client"
-	"github.com/outrigger/outrigger/internal/load"
 	"github.com/outrigger/outrigger/retry"
+	"github.com/outrigger/outrigger/tests/load"
 )
 
 // deadline limits each call of the workload.

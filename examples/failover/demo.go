@@ -8,9 +8,9 @@ import (
 	"sync"
 	"time"
 
-	"github.com/outrigger/outrigger/internal/cluster"
-	"github.com/outrigger/outrigger/internal/load"
+	"github.com/outrigger/outrigger/etcdtest"
 	"github.com/outrigger/outrigger/internal/wait"
+	"github.com/outrigger/outrigger/tests/load"
 )
 
 // The healthy time before and after each fault.
@@ -19,14 +19,14 @@ const leadIn, recovery = time.Second, 2 * time.Second
 // A round is one fault with the healthy time around it. Calls count toward the
 // round in which they start. Moments still to come are zero.
 type round struct {
-	fault                        cluster.Fault
+	fault                        etcdtest.Fault
 	start, injected, healed, end time.Time
 }
 
 // A demo is one run: the script acts on it while a display watches.
 type demo struct {
 	options
-	cluster *cluster.Cluster
+	cluster *etcdtest.Cluster
 	gauge   *load.Gauge
 	runners []*runner
 	began   time.Time
@@ -47,7 +47,7 @@ func runDemo(ctx context.Context, opts options, out io.Writer) (err error) {
 	fmt.Fprintf(out, "Starting 3 etcd members on loopback. This takes about %.0f s.\n", d.planned().Seconds())
 	fmt.Fprintf(out, "Each client: 100 Get/s, 50 Put/s, 50 compare-and-swap/s, %.0f s deadlines,\n", deadline.Seconds())
 	fmt.Fprint(out, "ten 5 s leases, and a watch that starts on each member.\n\n")
-	if d.cluster, err = cluster.Start(ctx, cluster.Config{Size: 3}); err != nil {
+	if d.cluster, err = etcdtest.Start(ctx, etcdtest.Config{Size: 3}); err != nil {
 		return err
 	}
 	defer d.cluster.Close()
@@ -97,7 +97,7 @@ func (d *demo) play(ctx context.Context) error {
 	return ctx.Err()
 }
 
-func (d *demo) playRound(ctx context.Context, fault cluster.Fault) error {
+func (d *demo) playRound(ctx context.Context, fault etcdtest.Fault) error {
 	d.mu.Lock()
 	d.rounds = append(d.rounds, round{fault: fault, start: time.Now()})
 	r := &d.rounds[len(d.rounds)-1]

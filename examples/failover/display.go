@@ -8,7 +8,7 @@ import (
 
 	"golang.org/x/term"
 
-	"github.com/outrigger/outrigger/internal/load"
+	"github.com/outrigger/outrigger/tests/load"
 )
 
 // show reports the demo's progress until stop is called: as a timeline on a

@@ -17,11 +17,11 @@ import (
 	"os/signal"
 	"syscall"
 
-	"github.com/outrigger/outrigger/internal/cluster"
+	"github.com/outrigger/outrigger/etcdtest"
 )
 
 func main() {
-	cluster.Main()
+	etcdtest.Main()
 	os.Exit(run())
 }
 

@@ -6,11 +6,11 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/outrigger/outrigger/internal/cluster"
+	"github.com/outrigger/outrigger/etcdtest"
 )
 
 func TestMain(m *testing.M) {
-	cluster.Main()
+	etcdtest.Main()
 	m.Run()
 }
 

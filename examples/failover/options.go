@@ -9,11 +9,11 @@ import (
 	"strings"
 	"time"
 
-	"github.com/outrigger/outrigger/internal/cluster"
+	"github.com/outrigger/outrigger/etcdtest"
 )
 
 type options struct {
-	faults     []cluster.Fault
+	faults     []etcdtest.Fault
 	contenders []contender
 	hold       time.Duration // how long each fault lasts
 }
@@ -37,7 +37,7 @@ func parseOptions(args []string, help io.Writer) (opts options, err error) {
 	case opts.hold <= 0:
 		return opts, fmt.Errorf("-hold must be positive, not %v", opts.hold)
 	}
-	if opts.faults, err = choose(*faults, cluster.Faults(), func(f cluster.Fault) string { return f.Name }); err != nil {
+	if opts.faults, err = choose(*faults, etcdtest.Faults(), func(f etcdtest.Fault) string { return f.Name }); err != nil {
 		return opts, fmt.Errorf("-faults: %w", err)
 	}
 	if opts.contenders, err = choose(*clients, contenders(), func(c contender) string { return c.name }); err != nil {
@@ -74,7 +74,7 @@ func printHelp(w io.Writer, flags *flag.FlagSet) {
 	flags.SetOutput(w)
 	flags.PrintDefaults()
 	fmt.Fprint(w, "\nFaults:\n")
-	for _, f := range cluster.Faults() {
+	for _, f := range etcdtest.Faults() {
 		fmt.Fprintf(w, "  %-21s%s\n", f.Name, f.Description)
 	}
 	fmt.Fprint(w, "\nClients:\n")

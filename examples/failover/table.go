@@ -8,7 +8,7 @@ import (
 	"text/tabwriter"
 	"time"
 
-	"github.com/outrigger/outrigger/internal/load"
+	"github.com/outrigger/outrigger/tests/load"
 )
 
 // A result is how one runner fared in one round.

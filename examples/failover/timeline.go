@@ -8,7 +8,7 @@ import (
 
 	"golang.org/x/term"
 
-	"github.com/outrigger/outrigger/internal/load"
+	"github.com/outrigger/outrigger/tests/load"
 )
 
 // ANSI styles.

@@ -14,7 +14,7 @@ import (
 	"go.uber.org/zap"
 	"google.golang.org/grpc"
 
-	"github.com/outrigger/outrigger/internal/cluster"
+	"github.com/outrigger/outrigger/etcdtest"
 )
 
 const (
@@ -36,7 +36,7 @@ type experiment struct {
 	holds, pauses, refused, lost int
 }
 
-func (e *experiment) run(ctx context.Context, c *cluster.Cluster, duration time.Duration) error {
+func (e *experiment) run(ctx context.Context, c *etcdtest.Cluster, duration time.Duration) error {
 	var running sync.WaitGroup
 	errs := make([]error, workers)
 	end := time.Now().Add(duration)

@@ -16,11 +16,11 @@ import (
 	"text/tabwriter"
 	"time"
 
-	"github.com/outrigger/outrigger/internal/cluster"
+	"github.com/outrigger/outrigger/etcdtest"
 )
 
 func main() {
-	cluster.Main()
+	etcdtest.Main()
 	log.SetFlags(0)
 	duration := flag.Duration("duration", 25*time.Second, "how long the workers run")
 	flag.Parse()
@@ -32,7 +32,7 @@ func main() {
 func run(duration time.Duration) error {
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt)
 	defer stop()
-	c, err := cluster.Start(ctx, cluster.Config{})
+	c, err := etcdtest.Start(ctx, etcdtest.Config{})
 	if err != nil {
 		return err
 	}

@@ -6,11 +6,11 @@ import (
 
 	"github.com/stretchr/testify/require"
 
-	"github.com/outrigger/outrigger/internal/cluster"
+	"github.com/outrigger/outrigger/etcdtest"
 )
 
 func TestMain(m *testing.M) {
-	cluster.Main()
+	etcdtest.Main()
 	m.Run()
 }
 

@@ -1,0 +1,94 @@
+package etcdtest
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"log"
+	"os"
+	"os/exec"
+	"os/signal"
+	"runtime"
+	"strings"
+	"syscall"
+	"testing"
+)
+
+const doomedEnv = "OUTRIGGER_TEST_DOOMED_PARENT"
+
+// runDoomedParent starts a frozen member, says where it is, and never cleans up.
+func runDoomedParent() {
+	c, err := Start(context.Background(), Config{Size: 1})
+	if err != nil {
+		log.Fatal(err)
+	}
+	m := c.Members()[0]
+	if err := m.Freeze(); err != nil {
+		log.Fatal(err)
+	}
+	fmt.Printf("%d %d %q\n", m.process.Pid, c.launcher.reaper.cmd.Process.Pid, c.launcher.dir)
+	_, _ = io.Copy(io.Discard, os.Stdin)
+	c.Close()
+	os.Exit(1)
+}
+
+// ended counts a zombie as ended, since a container's init may never collect it.
+func ended(pid int) bool {
+	stat, _ := os.ReadFile(fmt.Sprintf("/proc/%d/stat", pid))
+	return syscall.Kill(pid, 0) != nil || strings.Contains(string(stat), ") Z ")
+}
+
+func TestNoChildSurvivesItsParent(t *testing.T) {
+	t.Parallel()
+	for _, tc := range []struct {
+		name       string
+		signal     syscall.Signal
+		killReaper bool
+	}{
+		{"Ctrl-C", syscall.SIGINT, false},
+		{"SIGKILL", syscall.SIGKILL, false},
+		{"SIGKILL of the reaper too", syscall.SIGKILL, true},
+	} {
+		t.Run(tc.name, func(t *testing.T) {
+			if tc.killReaper && runtime.GOOS != "linux" {
+				t.Skip("needs the parent-death signal")
+			}
+			if signal.Ignored(tc.signal) {
+				t.Skip("the signal is ignored here, as in a shell's background job")
+			}
+			self, err := os.Executable()
+			must(t, err)
+			parent := exec.Command(self)
+			parent.Env = append(os.Environ(), doomedEnv+"=1")
+			parent.SysProcAttr = &syscall.SysProcAttr{Setpgid: true}
+			parent.Stderr = os.Stderr
+			stdin, err := parent.StdinPipe()
+			must(t, err)
+			stdout, err := parent.StdoutPipe()
+			must(t, err)
+			must(t, parent.Start())
+			defer func() { _ = parent.Wait() }()
+			defer stdin.Close()
+
+			var member, reaper int
+			var dir string
+			_, err = fmt.Fscanf(stdout, "%d %d %q\n", &member, &reaper, &dir)
+			must(t, err)
+			defer os.RemoveAll(dir)
+			if tc.killReaper {
+				must(t, syscall.Kill(reaper, syscall.SIGKILL))
+			}
+			must(t, syscall.Kill(-parent.Process.Pid, tc.signal)) // the whole group, as a terminal does
+			eventually(t, "clean up", func(context.Context) error {
+				if !ended(member) || !ended(reaper) {
+					return errors.New("a child is alive")
+				}
+				if _, err := os.Stat(dir); err == nil && !tc.killReaper {
+					return errors.New("the data is still there")
+				}
+				return nil
+			})
+		})
+	}
+}

@@ -1,0 +1,91 @@
+package checker
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"time"
+
+	clientv3 "go.etcd.io/etcd/client/v3"
+	"go.etcd.io/etcd/server/v3/etcdserver/api/v3election/v3electionpb"
+	"go.etcd.io/etcd/server/v3/etcdserver/api/v3lock/v3lockpb"
+	"go.uber.org/zap"
+	"google.golang.org/grpc"
+
+	"github.com/outrigger/outrigger/etcdtest"
+	"github.com/outrigger/outrigger/internal/wait"
+)
+
+// CutOffWaiters plays one history. A Lock and a Campaign wait over conn, which must lead to
+// the leader. That is cut off while the holder leaves, and healed. Each waiter repeats a
+// call that fails, with the same lease, and must end up as the holder.
+func CutOffWaiters(ctx context.Context, c *etcdtest.Cluster, conn *grpc.ClientConn) error {
+	ctx, cancel := context.WithTimeout(ctx, time.Minute)
+	defer cancel()
+	follower, err := c.Follower(ctx)
+	if err != nil {
+		return err
+	}
+	admin, err := clientv3.New(clientv3.Config{Endpoints: []string{follower.DirectEndpoint()}, Logger: zap.NewNop()})
+	if err != nil {
+		return err
+	}
+	defer admin.Close()
+	lease, err := admin.Grant(ctx, int64(serviceTTL.Seconds()))
+	if err != nil {
+		return err
+	}
+	waiters := map[string]func() error{
+		"waiters/lock": func() error {
+			_, err := v3lockpb.NewLockClient(conn).Lock(ctx, &v3lockpb.LockRequest{Name: []byte("waiters/lock"), Lease: int64(lease.ID)})
+			return err
+		},
+		"waiters/election": func() error {
+			_, err := v3electionpb.NewElectionClient(conn).Campaign(ctx, &v3electionpb.CampaignRequest{Name: []byte("waiters/election"), Lease: int64(lease.ID)})
+			return err
+		},
+	}
+	results := make(chan error, len(waiters))
+	for name, acquire := range waiters {
+		if _, err := admin.Put(ctx, name+"/holder", ""); err != nil {
+			return err
+		}
+		go func() {
+			first := acquire()
+			for err := first; err != nil && ctx.Err() == nil; err = acquire() {
+			}
+			results <- first
+		}()
+	}
+	keys := func() int {
+		resp, err := admin.Get(ctx, "waiters/", clientv3.WithPrefix())
+		if err != nil {
+			return -1
+		}
+		return len(resp.Kvs)
+	}
+	for keys() != 2*len(waiters) && wait.For(ctx, pace) == nil {
+	}
+
+	leader, err := c.Leader(ctx)
+	if err != nil {
+		return err
+	}
+	leader.Isolate()
+	// Nothing is to happen in this time, which outlasts an election and a client's verdict.
+	errs := []error{wait.For(ctx, 5*time.Second)}
+	for name := range waiters {
+		_, err := admin.Delete(ctx, name+"/holder")
+		errs = append(errs, err)
+	}
+	errs = append(errs, c.Heal(ctx))
+	for range waiters {
+		if err := <-results; err != nil {
+			errs = append(errs, fmt.Errorf("%w: a waiter was given up: %w", ErrLock, err))
+		}
+	}
+	if left := keys(); left != len(waiters) {
+		errs = append(errs, fmt.Errorf("%w: %d holders have %d keys", ErrLock, len(waiters), left))
+	}
+	return errors.Join(errs...)
+}
