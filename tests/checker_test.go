@@ -17,7 +17,6 @@ import (
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
-	"go.etcd.io/etcd/server/v3/etcdserver/api/v3lock/v3lockpb"
 	"go.uber.org/zap"
 	"google.golang.org/grpc"
 	"google.golang.org/protobuf/proto"
@@ -28,6 +27,7 @@ import (
 	"github.com/outrigger/outrigger/health"
 	"github.com/outrigger/outrigger/tests/checker"
 	"github.com/outrigger/outrigger/tests/clock"
+	"github.com/outrigger/outrigger/tests/lockservice"
 )
 
 var (
@@ -167,7 +167,7 @@ func denyLostWrites(ctx context.Context, method string, req, reply any, cc *grpc
 }
 
 func abandonLocks(ctx context.Context, method string, req, reply any, cc *grpc.ClientConn, invoker grpc.UnaryInvoker, opts ...grpc.CallOption) error {
-	if method == v3lockpb.Lock_Lock_FullMethodName && rand.IntN(2) == 0 {
+	if method == lockservice.LockMethod && rand.IntN(2) == 0 {
 		var cancel context.CancelFunc
 		ctx, cancel = context.WithCancel(ctx)
 		defer time.AfterFunc(time.Millisecond, cancel).Stop()

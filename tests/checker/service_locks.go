@@ -10,12 +10,12 @@ import (
 
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
-	"go.etcd.io/etcd/server/v3/etcdserver/api/v3lock/v3lockpb"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
 	"github.com/outrigger/outrigger/internal/wait"
 	"github.com/outrigger/outrigger/retry"
+	"github.com/outrigger/outrigger/tests/lockservice"
 )
 
 const (
@@ -75,8 +75,7 @@ func (l *serviceLocks) takeTurn(w *worker, lease clientv3.LeaseID) error {
 	ctx, cancel := context.WithTimeout(l.ctx, serviceWait)
 	defer cancel()
 	ctx, recorder := retry.WithRecorder(ctx)
-	service := v3lockpb.NewLockClient(w.cli.ActiveConnection())
-	held, err := service.Lock(ctx, &v3lockpb.LockRequest{Name: []byte("locks/" + l.prefix + "service"), Lease: int64(lease)})
+	key, err := lockservice.Lock(ctx, w.cli.ActiveConnection(), "locks/"+l.prefix+"service", lease)
 	if err != nil {
 		cancelled := slices.ContainsFunc(recorder.Last().Attempts, func(a retry.Attempt) bool { return status.Code(a.Err) == codes.Canceled })
 		if cancelled && ctx.Err() == nil {
@@ -92,13 +91,12 @@ func (l *serviceLocks) takeTurn(w *worker, lease clientv3.LeaseID) error {
 	}
 	l.journal.count(func(r *Report) { r.ServiceHolds++ })
 	// The hold lasts for as long as a read takes, which in a fault is long.
-	if resp, err := w.cli.Get(ctx, string(held.GetKey())); err == nil && len(resp.Kvs) == 0 {
-		l.fail("the key %s of a holder is gone", held.GetKey())
+	if resp, err := w.cli.Get(ctx, key); err == nil && len(resp.Kvs) == 0 {
+		l.fail("the key %s of a holder is gone", key)
 	}
 	_ = wait.For(ctx, w.random.N(4*pace))
 	l.locked(func() { l.holders-- })
-	_, err = service.Unlock(ctx, &v3lockpb.UnlockRequest{Key: held.GetKey()})
-	return err
+	return lockservice.Unlock(ctx, w.cli.ActiveConnection(), key)
 }
 
 func (l *serviceLocks) fail(format string, args ...any) {

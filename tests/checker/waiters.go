@@ -7,13 +7,12 @@ import (
 	"time"
 
 	clientv3 "go.etcd.io/etcd/client/v3"
-	"go.etcd.io/etcd/server/v3/etcdserver/api/v3election/v3electionpb"
-	"go.etcd.io/etcd/server/v3/etcdserver/api/v3lock/v3lockpb"
 	"go.uber.org/zap"
 	"google.golang.org/grpc"
 
 	"github.com/outrigger/outrigger/etcdtest"
 	"github.com/outrigger/outrigger/internal/wait"
+	"github.com/outrigger/outrigger/tests/lockservice"
 )
 
 // CutOffWaiters plays one history. A Lock and a Campaign wait over conn, which must lead to
@@ -37,13 +36,10 @@ func CutOffWaiters(ctx context.Context, c *etcdtest.Cluster, conn *grpc.ClientCo
 	}
 	waiters := map[string]func() error{
 		"waiters/lock": func() error {
-			_, err := v3lockpb.NewLockClient(conn).Lock(ctx, &v3lockpb.LockRequest{Name: []byte("waiters/lock"), Lease: int64(lease.ID)})
+			_, err := lockservice.Lock(ctx, conn, "waiters/lock", lease.ID)
 			return err
 		},
-		"waiters/election": func() error {
-			_, err := v3electionpb.NewElectionClient(conn).Campaign(ctx, &v3electionpb.CampaignRequest{Name: []byte("waiters/election"), Lease: int64(lease.ID)})
-			return err
-		},
+		"waiters/election": func() error { return lockservice.Campaign(ctx, conn, "waiters/election", lease.ID) },
 	}
 	results := make(chan error, len(waiters))
 	for name, acquire := range waiters {
