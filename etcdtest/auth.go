@@ -24,7 +24,7 @@ const (
 	RootPassword = "root-password"
 )
 
-func (c *Cluster) jwtKeyFile() string { return filepath.Join(c.launcher.dir, "jwt.key") }
+func (c *Cluster) jwtKeyFile() string { return filepath.Join(c.workspace.dir, "jwt.key") }
 
 // EnableAuth creates root and turns authentication on. The cluster's methods
 // and its Admin client keep working.

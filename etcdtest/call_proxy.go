@@ -2,6 +2,7 @@ package etcdtest
 
 import (
 	"context"
+	"errors"
 	"io"
 	"math"
 	"net"
@@ -37,6 +38,9 @@ type CallProxy struct {
 
 // StartCallProxy runs a proxy in front of the members' endpoints until the cluster closes.
 func (c *Cluster) StartCallProxy(members ...*Member) (*CallProxy, error) {
+	if len(members) == 0 {
+		return nil, errors.New("start a call proxy: no member given")
+	}
 	var at port
 	if err := c.claimPorts(&at); err != nil {
 		return nil, err

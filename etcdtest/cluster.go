@@ -6,12 +6,14 @@ import (
 	"crypto/rand"
 	"errors"
 	"fmt"
+	mathrand "math/rand/v2"
 	"os"
 	"slices"
 	"strings"
 	"sync"
 	"sync/atomic"
 	"syscall"
+	"testing"
 	"time"
 
 	clientv3 "go.etcd.io/etcd/client/v3"
@@ -19,26 +21,13 @@ import (
 	"google.golang.org/grpc"
 )
 
-// Config describes a cluster. The zero value is three plaintext members.
-type Config struct {
-	// Size is the number of members; 3 if zero.
-	Size int
-	// TLS serves clients over TLS, with one CA and a certificate per member.
-	TLS bool
-	// ClientCertAuth makes members demand a client certificate. It implies TLS.
-	ClientCertAuth bool
-	// JWT, if set, makes auth tokens JWTs that last this long, in place of simple tokens.
-	JWT time.Duration
-	// Flags go last on each member's command line, so they override defaults.
-	Flags []string
-}
-
 // A Cluster is a set of running members. Its methods are safe for concurrent
 // use, except that Close must come last. Those that wait give up when their
 // context ends, or after a minute.
 type Cluster struct {
 	cfg        Config
-	launcher   *launcher
+	etcd       etcdBinary
+	workspace  *workspace
 	ca         *authority // nil without TLS
 	peers      *peerNetwork
 	admin      *clientv3.Client
@@ -52,33 +41,58 @@ type Cluster struct {
 	closed   bool
 }
 
-// Start starts a cluster and waits until every member serves. The context
-// bounds only the start; the cluster runs until Close.
-func Start(ctx context.Context, cfg Config) (*Cluster, error) {
-	cfg.Size = cmp.Or(cfg.Size, 3)
-	if cfg.Size < 0 {
-		return nil, fmt.Errorf("start cluster: size %d is negative", cfg.Size)
+// New starts a cluster that is closed when the test ends. It fails the test if it cannot.
+func New(tb testing.TB, cfg Config) *Cluster {
+	tb.Helper()
+	c, err := Start(tb.Context(), cfg)
+	if err != nil {
+		tb.Fatal(err)
 	}
-	for try := 1; ; try++ {
-		launcher, err := newLauncher()
-		if err != nil {
-			return nil, fmt.Errorf("start cluster: %w", err)
+	tb.Cleanup(func() {
+		if err := c.Close(); err != nil {
+			tb.Error(err)
 		}
-		c := &Cluster{cfg: cfg, launcher: launcher, peers: newPeerNetwork()}
-		if err = c.boot(ctx); err == nil {
+	})
+	return c
+}
+
+// Start starts a cluster and waits until every member serves. The context bounds only
+// the start, which may have to [Build] etcd. The cluster runs until Close.
+func Start(ctx context.Context, cfg Config) (c *Cluster, err error) {
+	for range 3 {
+		if c, err = start(ctx, cfg); err == nil {
 			return c, nil
 		}
-		c.Close()
 		// Port claims bind other clusters, but not other programs.
-		if try == 3 || !strings.Contains(err.Error(), syscall.EADDRINUSE.Error()) {
-			return nil, fmt.Errorf("start cluster: %w", err)
+		if !strings.Contains(err.Error(), syscall.EADDRINUSE.Error()) {
+			break
 		}
 	}
+	return nil, fmt.Errorf("start cluster: %w", err)
+}
+
+func start(ctx context.Context, cfg Config) (*Cluster, error) {
+	if err := cfg.validate(); err != nil {
+		return nil, err
+	}
+	etcd, err := cfg.binary(ctx)
+	if err != nil {
+		return nil, err
+	}
+	w, err := newWorkspace(etcd.dataParent())
+	if err != nil {
+		return nil, err
+	}
+	c := &Cluster{cfg: cfg, etcd: etcd, workspace: w, peers: newPeerNetwork()}
+	if err := c.boot(ctx); err != nil {
+		return nil, errors.Join(err, c.Close())
+	}
+	return c, nil
 }
 
 func (c *Cluster) boot(ctx context.Context) (err error) {
 	if c.cfg.TLS || c.cfg.ClientCertAuth {
-		if c.ca, err = newAuthority(c.launcher.dir); err != nil {
+		if c.ca, err = newAuthority(c.workspace.dir); err != nil {
 			return err
 		}
 	}
@@ -87,14 +101,19 @@ func (c *Cluster) boot(ctx context.Context) (err error) {
 			return err
 		}
 	}
-	members := make([]*Member, c.cfg.Size)
+	members := make([]*Member, cmp.Or(c.cfg.Size, 3))
 	for i := range members {
 		if members[i], err = c.newMember(); err != nil {
 			return err
 		}
 	}
 	c.members = members
-	if err := c.launchAll(ctx); err != nil {
+	// Skipping ticks would come after the first election, and could cause a second.
+	if err := c.launchAll(ctx, "--initial-election-tick-advance=false"); err != nil {
+		return err
+	}
+	members[mathrand.IntN(len(members))].campaign(ctx)
+	if err := c.WaitHealthy(ctx); err != nil {
 		return err
 	}
 	if len(members) > 1 && !slices.ContainsFunc(members, func(m *Member) bool { return m.peerRelay.accepted.Load() > 0 }) {
@@ -117,20 +136,28 @@ func (c *Cluster) boot(ctx context.Context) (err error) {
 	return nil
 }
 
-// launchAll starts every member, and waits until all serve.
-func (c *Cluster) launchAll(ctx context.Context) error {
+// launchAll starts every member, and waits until all listen.
+func (c *Cluster) launchAll(ctx context.Context, flags ...string) error {
 	members := c.Members()
 	for _, m := range members {
-		if err := m.launch("new"); err != nil {
+		// A new member asks its peers about itself before it answers them. Unless it is
+		// refused, members that start together wait out a timeout for each other.
+		m.peerRelay.refuse()
+		if err := m.launch("new", flags...); err != nil {
 			return err
 		}
 	}
 	for _, m := range members {
-		if err := m.openEndpoint(ctx); err != nil {
+		if err := m.awaitPeerPort(ctx); err != nil {
 			return err
 		}
 	}
-	return c.WaitHealthy(ctx)
+	for _, m := range members {
+		if err := errors.Join(m.peerRelay.listen(), m.openEndpoint(ctx)); err != nil {
+			return err
+		}
+	}
+	return nil
 }
 
 // Close kills the members and removes their data. Further calls do nothing.
@@ -145,7 +172,7 @@ func (c *Cluster) Close() error {
 	for _, cleanup := range slices.Backward(cleanups) {
 		cleanup()
 	}
-	return c.launcher.close()
+	return c.workspace.close()
 }
 
 func (c *Cluster) onClose(cleanup func()) {

@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"net"
-	"strings"
 	"syscall"
 	"testing"
 	"time"
@@ -15,7 +14,7 @@ import (
 
 func TestKillingEveryMemberLosesNothing(t *testing.T) {
 	t.Parallel()
-	c, ctx := start(t, Config{}), t.Context()
+	c, ctx := New(t, Config{}), t.Context()
 	for range 20 {
 		_, err := c.Admin().Put(ctx, "k", "v")
 		must(t, err)
@@ -36,7 +35,7 @@ func TestKillingEveryMemberLosesNothing(t *testing.T) {
 
 func TestProcessFaults(t *testing.T) {
 	t.Parallel()
-	c, ctx := start(t, Config{}), t.Context()
+	c, ctx := New(t, Config{}), t.Context()
 	_, m := roles(t, c)
 	must(t, c.MoveLeader(ctx, m))
 	leader, follower := roles(t, c)
@@ -64,7 +63,7 @@ func TestProcessFaults(t *testing.T) {
 
 func TestTLSAuthAndMembership(t *testing.T) {
 	t.Parallel()
-	c, ctx := start(t, Config{Size: 1, ClientCertAuth: true}), t.Context()
+	c, ctx := New(t, Config{Size: 1, ClientCertAuth: true}), t.Context()
 	first := c.Members()[0]
 	must(t, c.EnableAuth(ctx))
 	must(t, c.AddUser(ctx, "app", "secret", "app/"))
@@ -96,7 +95,7 @@ func TestTLSAuthAndMembership(t *testing.T) {
 
 func TestAdminLogsInOnceAuthIsOn(t *testing.T) {
 	t.Parallel()
-	c := start(t, Config{Size: 1, TLS: true})
+	c := New(t, Config{Size: 1, TLS: true})
 	admin := c.Admin()
 	must(t, c.EnableAuth(t.Context()))
 	_, err := admin.Put(t.Context(), "k", "v")
@@ -105,7 +104,7 @@ func TestAdminLogsInOnceAuthIsOn(t *testing.T) {
 
 func TestProxiesAndMetrics(t *testing.T) {
 	t.Parallel()
-	c, ctx := start(t, Config{Size: 1}), t.Context()
+	c, ctx := New(t, Config{Size: 1}), t.Context()
 	for _, startProxy := range []func(context.Context, ...string) (string, error){c.StartGateway, c.StartGRPCProxy} {
 		endpoint, err := startProxy(ctx)
 		must(t, err)
@@ -121,9 +120,20 @@ func TestProxiesAndMetrics(t *testing.T) {
 	}
 }
 
-func TestStartReportsABadFlag(t *testing.T) {
+func TestFirstElectionNeedsNoTimeout(t *testing.T) {
 	t.Parallel()
-	if _, err := Start(t.Context(), Config{Size: 1, Flags: []string{"--no-such-flag"}}); err == nil || !strings.Contains(err.Error(), "no-such-flag") {
-		t.Errorf("got %v, want an error that names the flag", err)
+	// Left to themselves, these members would first campaign after 50 s.
+	for _, size := range []int{1, 3} {
+		c, err := Start(within(t, 40*time.Second), Config{Size: size, Flags: []string{"--election-timeout=50000"}})
+		must(t, err)
+		must(t, c.Close())
 	}
+}
+
+func TestClusterThatLacksSomethingSaysSo(t *testing.T) {
+	t.Parallel()
+	c := New(t, Config{Size: 1})
+	mustName(t, c.RotateCA(), "no TLS")
+	_, err := c.StartCallProxy()
+	mustName(t, err, "no member")
 }

@@ -1,18 +1,12 @@
-// Package etcdtest runs real etcd members as child processes on loopback, and
-// breaks them on request. It needs no root, container or installed etcd: each
-// child is the current executable, so the program must call [Main] first.
+// Package etcdtest runs real etcd members as child processes on loopback, and breaks them
+// on request. It needs Go alone, on Linux or macOS: no root, container or installed etcd.
 //
-//	func TestMain(m *testing.M) {
-//		cluster.Main()
-//		m.Run()
-//	}
+//	cluster := etcdtest.New(t, etcdtest.Config{})
 //
-// Set OUTRIGGER_ETCD to the path of an etcd binary (3.4 or later) to run that
-// instead of the linked server.
+// The first use builds etcd, which can take a few minutes, and caches it: see [Build].
+// No child process outlives the program, however that ends.
 //
-// Clients reach each member through a relay, and members reach each other
-// through relays too; network faults are injected there. The package's own
-// calls, and [Cluster.Admin], bypass the client relays.
-//
-// The package runs on Linux and macOS.
+// Clients reach each member through a relay, and members reach each other through relays
+// too; network faults are injected there. The package's own calls, and [Cluster.Admin],
+// bypass the client relays.
 package etcdtest

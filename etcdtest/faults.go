@@ -5,8 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"time"
-
-	"github.com/outrigger/outrigger/tests/clock"
 )
 
 // Freeze stops the process with SIGSTOP. Its kernel keeps accepting
@@ -72,11 +70,11 @@ func (m *Member) stopStuttering() {
 // Isolate silently cuts the member off from its peers. Clients still reach it.
 func (m *Member) Isolate() { m.cluster.peers.cut(direction{to: m}, direction{from: m}) }
 
-// IsolateInbound makes the member deaf: its raft messages reach its peers, and
+// IsolateInbound cuts one direction: the member's raft messages reach its peers, and
 // theirs do not reach it.
 func (m *Member) IsolateInbound() { m.cluster.peers.cut(direction{to: m}) }
 
-// IsolateOutbound makes the member mute: its peers' raft messages reach it,
+// IsolateOutbound cuts the other: its peers' raft messages reach the member,
 // and its own do not reach them.
 func (m *Member) IsolateOutbound() { m.cluster.peers.cut(direction{from: m}) }
 
@@ -118,14 +116,16 @@ func (m *Member) Delay(oneWay time.Duration) {
 // LimitBandwidth gives each direction of the client link a rate, in bits a second, that all
 // connections share. Each may have queue bytes waiting for it. Zero removes the limit.
 func (m *Member) LimitBandwidth(bitsPerSecond, queue int) {
-	m.changeLink(func(f *flow) { f.rate, f.queue = bitsPerSecond/8, queue })
+	m.changeLink(func(s *linkSettings) { s.rate, s.queue = bitsPerSecond/8, queue })
 }
 
 // LosePackets loses a fraction of the client link's packets each way. As with TCP, each comes
 // again 200 ms later, and holds up those behind it.
-func (m *Member) LosePackets(fraction float64) { m.changeLink(func(f *flow) { f.loss = fraction }) }
+func (m *Member) LosePackets(fraction float64) {
+	m.changeLink(func(s *linkSettings) { s.loss = fraction })
+}
 
-func (m *Member) changeLink(edit func(*flow)) {
+func (m *Member) changeLink(edit func(*linkSettings)) {
 	m.requests.change(edit)
 	m.replies.change(edit)
 }
@@ -134,11 +134,6 @@ func (m *Member) changeLink(edit func(*flow)) {
 func (m *Member) DelayPeer(peer *Member, oneWay time.Duration) {
 	m.cluster.peers.delay(m, peer, oneWay)
 }
-
-// SkewClock makes the member's clock jump or drift, if its build is [clock.Skewable].
-func (m *Member) SkewClock(s clock.Skew) error { return clock.Set(m.clockFile(), s) }
-
-func (m *Member) clockFile() string { return m.dataDir() + ".clock" }
 
 // HealBySnapshot ends an isolation, and loses what the peers had sent meanwhile. If their
 // logs have moved on, as they soon do with [ShortLog], the member then needs a snapshot.
@@ -161,11 +156,8 @@ func (m *Member) Snapshots(ctx context.Context) int {
 // Heal undoes the member's faults, including its part in partitions. It does
 // not restart a dead member; [Cluster.Heal] does.
 func (m *Member) Heal() error {
-	m.cluster.peers.mend(m)
-	m.changeLink(func(f *flow) { *f = flow{replaced: f.replaced} })
-	if err := m.SkewClock(clock.Skew{}); err != nil {
-		return err
-	}
+	m.cluster.peers.heal(m)
+	m.changeLink(func(s *linkSettings) { *s = linkSettings{replaced: s.replaced} })
 	if err := m.Thaw(); !errors.Is(err, errNotRunning) {
 		return err
 	}

@@ -3,6 +3,8 @@ package etcdtest
 import (
 	"context"
 	"os"
+	"os/exec"
+	"strings"
 	"testing"
 	"time"
 
@@ -11,12 +13,27 @@ import (
 	"go.uber.org/zap"
 )
 
+// childEnv makes the test binary play a user's program: one of those in TestMain.
+const childEnv = "OUTRIGGER_TEST_CHILD"
+
 func TestMain(m *testing.M) {
-	Main()
-	if os.Getenv(doomedEnv) != "" {
-		runDoomedParent()
+	switch os.Getenv(childEnv) {
+	case "freeze":
+		freezeAndWait()
+	case "build":
+		buildAndPrint(os.Args[1])
+	default:
+		goleak.VerifyTestMain(m)
 	}
-	goleak.VerifyTestMain(m)
+}
+
+// child returns the command that runs one of the programs in TestMain.
+func child(t *testing.T, program string, args ...string) *exec.Cmd {
+	self, err := os.Executable()
+	must(t, err)
+	cmd := exec.CommandContext(t.Context(), self, args...)
+	cmd.Env = append(os.Environ(), childEnv+"="+program)
+	return cmd
 }
 
 func must(t testing.TB, err error) {
@@ -26,12 +43,11 @@ func must(t testing.TB, err error) {
 	}
 }
 
-func start(t *testing.T, cfg Config) *Cluster {
+func mustName(t *testing.T, err error, cause string) {
 	t.Helper()
-	c, err := Start(t.Context(), cfg)
-	must(t, err)
-	t.Cleanup(func() { must(t, c.Close()) })
-	return c
+	if err == nil || !strings.Contains(err.Error(), cause) {
+		t.Errorf("got %v, want an error with %q", err, cause)
+	}
 }
 
 func connect(t *testing.T, cfg clientv3.Config) *clientv3.Client {

@@ -54,7 +54,7 @@ func (m *Member) Wipe(ctx context.Context) error {
 
 const backupSuffix = ".backup"
 
-func (m *Member) dataDir() string { return filepath.Join(m.cluster.launcher.dir, m.Name) }
+func (m *Member) dataDir() string { return filepath.Join(m.cluster.workspace.dir, m.Name) }
 
 // whileDown edits each member's data directory while none runs.
 func (c *Cluster) whileDown(ctx context.Context, verb string, edit func(dir string) error) error {
@@ -67,5 +67,8 @@ func (c *Cluster) whileDown(ctx context.Context, verb string, edit func(dir stri
 			return fmt.Errorf("%s %s: %w", verb, m, err)
 		}
 	}
-	return c.launchAll(ctx)
+	if err := c.launchAll(ctx); err != nil {
+		return err
+	}
+	return c.WaitHealthy(ctx)
 }

@@ -12,8 +12,6 @@ import (
 	"syscall"
 
 	"google.golang.org/grpc"
-
-	"github.com/outrigger/outrigger/tests/clock"
 )
 
 // A Member is one etcd server. It keeps its addresses and data across restarts.
@@ -29,22 +27,19 @@ type Member struct {
 	clientRelayPort, peerRelayPort    port
 	clientRelay                       *relay // carries connections from clients
 	peerRelay                         *relay // carries connections that this member makes
-	requests, replies                 *valve // of clientRelay
+	requests, replies                 *link  // of clientRelay
 
 	mu         sync.Mutex // guards the fields below; taken before Cluster.mu
 	process    *process   // the latest run
 	down       bool       // ended on purpose
 	wiped      bool       // forms a cluster of its own
-	retired    bool       // may not run again
+	removed    bool       // may not run again
 	endStutter func()     // nil unless stuttering
 }
 
 func (c *Cluster) newMember() (m *Member, err error) {
-	m = &Member{Name: fmt.Sprint("m", c.named.Add(1)), cluster: c, requests: newValve(), replies: newValve(), down: true}
+	m = &Member{Name: fmt.Sprint("m", c.named.Add(1)), cluster: c, requests: newLink(), replies: newLink(), down: true}
 	if err := c.claimPorts(&m.clientPort, &m.peerPort, &m.metricsPort, &m.clientRelayPort, &m.peerRelayPort); err != nil {
-		return nil, err
-	}
-	if err := m.SkewClock(clock.Skew{}); err != nil {
 		return nil, err
 	}
 	if c.ca != nil {
@@ -62,13 +57,13 @@ func (c *Cluster) newMember() (m *Member, err error) {
 		return c.peers.route(m, conn)
 	})
 	c.peers.join(m)
-	c.onClose(m.retire)
+	c.onClose(m.remove)
 	return m, m.peerRelay.listen()
 }
 
-func (m *Member) retire() {
+func (m *Member) remove() {
 	m.mu.Lock()
-	m.retired = true
+	m.removed = true
 	m.mu.Unlock()
 	_ = m.Kill()
 	m.conn.Close()
@@ -128,13 +123,12 @@ func (m *Member) flags(clusterState string) []string {
 		"--listen-metrics-urls=http://" + m.metricsPort.addr(),
 		"--initial-cluster=" + strings.Join(initial, ","),
 		"--initial-cluster-state=" + clusterState,
-		fmt.Sprintf("--initial-cluster-token=%s-%d", filepath.Base(c.launcher.dir), c.generation.Load()),
+		fmt.Sprintf("--initial-cluster-token=%s-%d", filepath.Base(c.workspace.dir), c.generation.Load()),
 		"--logger=zap",
 		"--strict-reconfig-check=false", // or membership is fixed for the first 5 s
 		"--bcrypt-cost=4",
 	}
-	if c.launcher.linked {
-		// The WAL is still flushed to the kernel, so SIGKILL loses nothing.
+	if c.etcd.canSkipFsync {
 		flags = append(flags, "--unsafe-no-fsync")
 	}
 	if c.cfg.JWT > 0 {
@@ -144,16 +138,20 @@ func (m *Member) flags(clusterState string) []string {
 }
 
 // launch starts the process. etcd ignores clusterState once it has data.
-func (m *Member) launch(clusterState string) error {
+func (m *Member) launch(clusterState string, flags ...string) error {
+	env := []string{"HTTP_PROXY=socks5://" + m.peerRelayPort.addr()}
+	if extra := m.cluster.cfg.Env; extra != nil {
+		env = append(env, extra(m.Name)...)
+	}
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	if m.retired {
+	if m.removed {
 		return fmt.Errorf("%s has left the cluster", m)
 	}
 	if !m.down {
 		return fmt.Errorf("%s is already running", m)
 	}
-	p, err := m.cluster.launcher.start(m.Name, m.flags(clusterState), "HTTP_PROXY=socks5://"+m.peerRelayPort.addr(), clock.Env+"="+m.clockFile())
+	p, err := m.cluster.startProcess(m.Name, slices.Concat(flags, m.flags(clusterState)), env...)
 	if err != nil {
 		return fmt.Errorf("start %s: %w", m, err)
 	}
@@ -169,6 +167,18 @@ func (m *Member) openEndpoint(ctx context.Context) error {
 			return err
 		}
 		return m.clientRelay.listen()
+	})
+}
+
+// awaitPeerPort waits until the member answers its peers.
+func (m *Member) awaitPeerPort(ctx context.Context) error {
+	p, _ := m.current()
+	return poll(ctx, "start "+m.Name, func(ctx context.Context) error {
+		if !p.alive() {
+			return p.exitError()
+		}
+		_, _, err := get(ctx, m.peerPort, "/members")
+		return err
 	})
 }
 

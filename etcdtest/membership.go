@@ -68,7 +68,7 @@ func (c *Cluster) RemoveMember(ctx context.Context, m *Member) error {
 	if err != nil {
 		return err
 	}
-	m.retire()
+	m.remove()
 	c.setMembers(func(members []*Member) []*Member {
 		return slices.DeleteFunc(members, func(other *Member) bool { return other == m })
 	})

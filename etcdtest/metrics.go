@@ -3,8 +3,6 @@ package etcdtest
 import (
 	"context"
 	"fmt"
-	"io"
-	"net/http"
 	"strconv"
 	"strings"
 )
@@ -27,27 +25,13 @@ func (m *Member) BytesSent() int64 { return m.replies.taken.Load() }
 // the process, and include the Range and Status calls that Leader, Follower
 // and WaitHealthy make.
 func (m *Member) Metric(ctx context.Context, name string, labels ...string) (float64, error) {
-	page, err := m.scrape(ctx)
+	ctx, cancel := context.WithTimeout(ctx, waitLimit)
+	defer cancel()
+	page, _, err := get(ctx, m.metricsPort, "/metrics")
 	if err != nil {
 		return 0, fmt.Errorf("metrics of %s: %w", m, err)
 	}
-	return sumSeries(page, name, labels)
-}
-
-func (m *Member) scrape(ctx context.Context) (string, error) {
-	ctx, cancel := context.WithTimeout(ctx, waitLimit)
-	defer cancel()
-	req, err := http.NewRequestWithContext(ctx, http.MethodGet, "http://"+m.metricsPort.addr()+"/metrics", nil)
-	if err != nil {
-		return "", err
-	}
-	resp, err := (&http.Transport{DisableKeepAlives: true, DisableCompression: true}).RoundTrip(req)
-	if err != nil {
-		return "", err
-	}
-	defer resp.Body.Close()
-	page, err := io.ReadAll(resp.Body)
-	return string(page), err
+	return sumSeries(string(page), name, labels)
 }
 
 func sumSeries(page, name string, labels []string) (sum float64, err error) {

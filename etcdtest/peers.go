@@ -26,14 +26,14 @@ type direction struct{ from, to *Member }
 type peerNetwork struct {
 	mu     sync.Mutex      // guards the fields below
 	byPort map[int]*Member // by peer port
-	valves map[direction]*valve
+	links  map[direction]*link
 	// cuts holds the broken directions. A nil end stands for every member,
 	// including those that join later.
 	cuts map[direction]bool
 }
 
 func newPeerNetwork() *peerNetwork {
-	return &peerNetwork{byPort: map[int]*Member{}, valves: map[direction]*valve{}, cuts: map[direction]bool{}}
+	return &peerNetwork{byPort: map[int]*Member{}, links: map[direction]*link{}, cuts: map[direction]bool{}}
 }
 
 func (n *peerNetwork) join(m *Member) {
@@ -41,8 +41,8 @@ func (n *peerNetwork) join(m *Member) {
 	defer n.mu.Unlock()
 	n.byPort[m.peerPort.number] = m
 	for _, other := range n.byPort {
-		n.valves[direction{m, other}] = newValve()
-		n.valves[direction{other, m}] = newValve()
+		n.links[direction{m, other}] = newLink()
+		n.links[direction{other, m}] = newLink()
 	}
 	n.applyCuts()
 }
@@ -59,12 +59,12 @@ func (n *peerNetwork) cut(directions ...direction) {
 func (n *peerNetwork) delay(a, b *Member, d time.Duration) {
 	n.mu.Lock()
 	defer n.mu.Unlock()
-	n.valves[direction{a, b}].delay(d)
-	n.valves[direction{b, a}].delay(d)
+	n.links[direction{a, b}].delay(d)
+	n.links[direction{b, a}].delay(d)
 }
 
-// mend undoes every cut that names m.
-func (n *peerNetwork) mend(m *Member) {
+// heal undoes every cut that names m.
+func (n *peerNetwork) heal(m *Member) {
 	n.mu.Lock()
 	defer n.mu.Unlock()
 	for d := range n.cuts {
@@ -72,17 +72,17 @@ func (n *peerNetwork) mend(m *Member) {
 			delete(n.cuts, d)
 		}
 	}
-	for d, v := range n.valves {
+	for d, l := range n.links {
 		if d.from == m || d.to == m {
-			v.delay(0)
+			l.delay(0)
 		}
 	}
 	n.applyCuts()
 }
 
 func (n *peerNetwork) applyCuts() {
-	for d, v := range n.valves {
-		v.hold(n.cuts[d] || n.cuts[direction{from: d.from}] || n.cuts[direction{to: d.to}])
+	for d, l := range n.links {
+		l.hold(n.cuts[d] || n.cuts[direction{from: d.from}] || n.cuts[direction{to: d.to}])
 	}
 }
 
@@ -107,7 +107,7 @@ func (n *peerNetwork) route(dialer *Member, conn net.Conn) (route, error) {
 	if acceptor == nil {
 		return route{}, fmt.Errorf("no member has peer port %d", port)
 	}
-	out, back := n.valves[direction{dialer, acceptor}], n.valves[direction{acceptor, dialer}]
+	out, back := n.links[direction{dialer, acceptor}], n.links[direction{acceptor, dialer}]
 	switch {
 	case string(head) == streamRequest: // messages flow from acceptor to dialer
 		out = back

@@ -29,7 +29,7 @@ func holds(ctx context.Context, m *Member, key string) error {
 
 func TestPeerCutsFollowTheDirectionOfMessages(t *testing.T) {
 	t.Parallel()
-	c := start(t, Config{})
+	c := New(t, Config{})
 	for _, tc := range []struct {
 		name          string
 		cut           func(follower, leader *Member)
@@ -76,7 +76,7 @@ func TestPeerCutsFollowTheDirectionOfMessages(t *testing.T) {
 
 func TestIsolationCutsNewConnections(t *testing.T) {
 	t.Parallel()
-	c, ctx := start(t, Config{}), t.Context()
+	c, ctx := New(t, Config{}), t.Context()
 	old, _ := roles(t, c)
 	old.Isolate()
 	must(t, old.Restart(ctx))

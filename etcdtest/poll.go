@@ -6,6 +6,8 @@ import (
 	"fmt"
 	"net"
 	"time"
+
+	"github.com/outrigger/outrigger/internal/wait"
 )
 
 const (
@@ -30,9 +32,7 @@ func poll(ctx context.Context, goal string, try func(context.Context) error) err
 		if errors.Is(err, errExited) {
 			return fmt.Errorf("%s: %w", goal, err)
 		}
-		select {
-		case <-time.After(pollInterval):
-		case <-ctx.Done():
+		if wait.For(ctx, pollInterval) != nil {
 			return fmt.Errorf("%s: %w (last try: %w)", goal, ctx.Err(), err)
 		}
 	}

@@ -12,42 +12,12 @@ import (
 	"syscall"
 )
 
-// A launcher starts etcd processes, and owns the directory they write to.
-type launcher struct {
-	binary string
-	linked bool // binary is this executable
-	dir    string
-	reaper *reaper
-}
-
-func newLauncher() (*launcher, error) {
-	if os.Getenv(roleEnv) != "" {
-		return nil, errors.New("call cluster.Main first in main or TestMain")
+// dataParent returns where the members' data goes: in memory, if they would wait for a disk.
+func (b etcdBinary) dataParent() string {
+	if !b.canSkipFsync && hasRoom("/dev/shm") {
+		return "/dev/shm"
 	}
-	self, err := os.Executable()
-	if err != nil {
-		return nil, err
-	}
-	l := &launcher{binary: self, linked: true}
-	parent := os.TempDir()
-	if path := os.Getenv(BinaryEnv); path != "" {
-		if l.binary, err = exec.LookPath(path); err != nil {
-			return nil, fmt.Errorf("%s: %w", BinaryEnv, err)
-		}
-		l.linked = false
-		// Other builds may lack --unsafe-no-fsync, or skip the WAL flush with it.
-		if hasRoom("/dev/shm") {
-			parent = "/dev/shm"
-		}
-	}
-	if l.dir, err = os.MkdirTemp(parent, "outrigger-cluster-"); err != nil {
-		return nil, err
-	}
-	if l.reaper, err = startReaper(self, l.dir); err != nil {
-		os.RemoveAll(l.dir)
-		return nil, err
-	}
-	return l, nil
+	return os.TempDir()
 }
 
 // hasRoom tells whether dir can hold a few clusters. Each member reserves
@@ -57,31 +27,28 @@ func hasRoom(dir string) bool {
 	return syscall.Statfs(dir, &fs) == nil && fs.Bavail*uint64(fs.Bsize) > 4<<30
 }
 
-func (l *launcher) close() error {
-	l.reaper.close()
-	return os.RemoveAll(l.dir)
-}
-
 // A process is one run of etcd.
 type process struct {
 	*os.Process
 	logPath string
 	exited  chan struct{}
+	state   *os.ProcessState // set before exited is closed
 }
 
-// start runs etcd with its output appended to name.log.
-func (l *launcher) start(name string, args []string, env ...string) (*process, error) {
-	p := &process{logPath: filepath.Join(l.dir, name+".log"), exited: make(chan struct{})}
+// startProcess runs etcd with its output appended to name.log.
+func (c *Cluster) startProcess(name string, args []string, env ...string) (*process, error) {
+	p := &process{logPath: filepath.Join(c.workspace.dir, name+".log"), exited: make(chan struct{})}
 	log, err := os.OpenFile(p.logPath, os.O_CREATE|os.O_APPEND|os.O_WRONLY, 0o600)
 	if err != nil {
 		return nil, err
 	}
 	defer log.Close()
 
-	cmd := exec.Command(l.binary, args...)
-	cmd.Env = slices.Concat(slices.DeleteFunc(os.Environ(), steersEtcd), env, []string{roleEnv + "=" + roleEtcd})
+	cmd := exec.Command(c.etcd.path, args...)
+	cmd.Env = append(slices.DeleteFunc(os.Environ(), overridesSetup), env...)
 	cmd.Stdout, cmd.Stderr = log, log
-	cmd.SysProcAttr = childAttributes()
+	cmd.SysProcAttr = c.workspace.group()
+	dieWithParent(cmd.SysProcAttr)
 
 	started := make(chan error)
 	go func() {
@@ -95,10 +62,9 @@ func (l *launcher) start(name string, args []string, env ...string) (*process, e
 			return
 		}
 		p.Process = cmd.Process
-		l.reaper.watch(p.Pid)
 		started <- nil
 		_ = cmd.Wait()
-		l.reaper.forget(p.Pid)
+		p.state = cmd.ProcessState
 	}()
 	if err := <-started; err != nil {
 		return nil, err
@@ -106,9 +72,9 @@ func (l *launcher) start(name string, args []string, env ...string) (*process, e
 	return p, nil
 }
 
-// steersEtcd tells whether an environment entry would override etcd's flags or
+// overridesSetup tells whether an environment entry would override etcd's flags or
 // route its peer traffic around the relays.
-func steersEtcd(entry string) bool {
+func overridesSetup(entry string) bool {
 	name, _, _ := strings.Cut(strings.ToUpper(entry), "=")
 	return strings.HasPrefix(name, "ETCD_") && name != "ETCD_UNSUPPORTED_ARCH" || strings.HasSuffix(name, "_PROXY")
 }
@@ -158,5 +124,5 @@ func (p *process) exitError() error {
 	if len(text) > 2*keep {
 		text = text[:keep] + "\n[...]\n" + text[len(text)-keep:]
 	}
-	return fmt.Errorf("%w; its log:\n%s", errExited, text)
+	return fmt.Errorf("%w (%v); its log:\n%s", errExited, p.state, text)
 }

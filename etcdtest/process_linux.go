@@ -6,11 +6,8 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// childAttributes keeps Ctrl-C for the parent to handle, and has the kernel
-// kill the child with the parent, even if the reaper is killed too.
-func childAttributes() *syscall.SysProcAttr {
-	return &syscall.SysProcAttr{Setpgid: true, Pdeathsig: syscall.SIGKILL}
-}
+// dieWithParent has the kernel kill the child, even if the workspace's shells are killed too.
+func dieWithParent(attr *syscall.SysProcAttr) { attr.Pdeathsig = syscall.SIGKILL }
 
 // awaitStopped returns once every thread of a child sent SIGSTOP has stopped.
 func awaitStopped(pid int) {

@@ -4,11 +4,8 @@ package etcdtest
 
 import "syscall"
 
-// childAttributes keeps Ctrl-C for the parent to handle. There is no
-// parent-death signal here, so orphans are left to the reaper.
-func childAttributes() *syscall.SysProcAttr {
-	return &syscall.SysProcAttr{Setpgid: true}
-}
+// dieWithParent has no parent-death signal to use here, and leaves it to the workspace.
+func dieWithParent(*syscall.SysProcAttr) {}
 
 // awaitStopped cannot wait here without racing exec.Cmd.Wait for the child's status.
 func awaitStopped(int) {}

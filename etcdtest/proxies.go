@@ -20,7 +20,7 @@ func (c *Cluster) StartGateway(ctx context.Context, flags ...string) (endpoint s
 // StartGRPCProxy runs "etcd grpc-proxy" in front of the endpoints until the
 // cluster closes. It returns the proxy's URL, which is always plaintext.
 func (c *Cluster) StartGRPCProxy(ctx context.Context, flags ...string) (endpoint string, err error) {
-	defaults := []string{"--data-dir=" + c.launcher.dir}
+	defaults := []string{"--data-dir=" + c.workspace.dir}
 	if c.ca != nil {
 		defaults = append(defaults, "--cacert="+c.ca.certFile(caName))
 	}
@@ -41,7 +41,7 @@ func (c *Cluster) Relay(endpoint string) (url string, reset func(), err error) {
 	if err := c.claimPorts(&at); err != nil {
 		return "", nil, err
 	}
-	open := newValve()
+	open := newLink()
 	r := newRelay(at.addr(), func(conn net.Conn) (route, error) {
 		return route{target: strings.TrimPrefix(endpoint, "http://"), source: conn, requests: open, replies: open}, nil
 	})
@@ -54,7 +54,7 @@ func (c *Cluster) startProxy(ctx context.Context, command string, flags []string
 		return at, err
 	}
 	args := []string{command, "start", "--listen-addr=" + at.addr(), "--endpoints=" + strings.Join(c.Endpoints(), ",")}
-	p, err := c.launcher.start(command, slices.Concat(args, flags))
+	p, err := c.startProcess(command, slices.Concat(args, flags))
 	if err != nil {
 		return at, err
 	}

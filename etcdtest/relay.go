@@ -10,11 +10,11 @@ import (
 	"time"
 )
 
-// A route says where an accepted connection leads, and through which valves.
+// A route says where an accepted connection leads, and through which links.
 type route struct {
 	target            string
 	source            io.Reader // the connection, with anything the router read ahead
-	requests, replies *valve
+	requests, replies *link
 }
 
 // A relay accepts TCP connections on a fixed address and forwards them.
@@ -27,23 +27,23 @@ type relay struct {
 
 	mu       sync.Mutex // guards the fields below
 	listener net.Listener
-	links    *links
+	conns    *connSet
 }
 
-// links are the connections accepted since the last reset.
-type links struct {
+// A connSet is the connections accepted since the last reset.
+type connSet struct {
 	ctx     context.Context
 	cut     context.CancelFunc
 	sockets sync.WaitGroup // the callers' sockets that are still open
 }
 
-func newLinks() *links {
+func newConnSet() *connSet {
 	ctx, cut := context.WithCancel(context.Background())
-	return &links{ctx: ctx, cut: cut}
+	return &connSet{ctx: ctx, cut: cut}
 }
 
 func newRelay(addr string, router func(net.Conn) (route, error)) *relay {
-	return &relay{addr: addr, router: router, links: newLinks()}
+	return &relay{addr: addr, router: router, conns: newConnSet()}
 }
 
 // listen opens the port, unless it is open.
@@ -73,11 +73,11 @@ func (r *relay) refuse() {
 }
 
 // reset aborts the established connections, dropping whatever is in transit.
-// It waits until they are closed, or a valve opened next could let bytes through.
+// It waits until they are closed, or a link healed next could let bytes through.
 func (r *relay) reset() {
 	r.mu.Lock()
-	old := r.links
-	r.links = newLinks()
+	old := r.conns
+	r.conns = newConnSet()
 	r.mu.Unlock()
 	old.cut()
 	old.sockets.Wait()
@@ -86,7 +86,7 @@ func (r *relay) reset() {
 func (r *relay) close() {
 	r.refuse()
 	r.mu.Lock()
-	r.links.cut()
+	r.conns.cut()
 	r.mu.Unlock()
 	r.workers.Wait()
 }
@@ -102,7 +102,7 @@ func (r *relay) accept(listener net.Listener) {
 			continue
 		}
 		r.mu.Lock()
-		current := r.links
+		current := r.conns
 		current.sockets.Add(1)
 		r.mu.Unlock()
 		r.accepted.Add(1)
@@ -111,21 +111,21 @@ func (r *relay) accept(listener net.Listener) {
 	}
 }
 
-func (r *relay) serve(links *links, caller *net.TCPConn) {
+func (r *relay) serve(conns *connSet, caller *net.TCPConn) {
 	callerGone := sync.OnceFunc(func() { r.open.Add(-1) })
 	defer callerGone()
 
 	var workers sync.WaitGroup
 	defer workers.Wait()
-	ctx, hangUp := context.WithCancel(links.ctx)
+	ctx, hangUp := context.WithCancel(conns.ctx)
 	defer hangUp()
 	workers.Go(func() {
 		<-ctx.Done()
-		if links.ctx.Err() != nil {
+		if conns.ctx.Err() != nil {
 			_ = caller.SetLinger(0) // close with a reset
 		}
 		caller.Close()
-		links.sockets.Done()
+		conns.sockets.Done()
 	})
 
 	route, err := r.router(caller)
@@ -139,8 +139,8 @@ func (r *relay) serve(links *links, caller *net.TCPConn) {
 	}
 	defer target.Close()
 
-	requests := newLane(route.source, target, route.requests)
-	replies := newLane(target, caller, route.replies)
+	requests := newPipe(route.source, target, route.requests)
+	replies := newPipe(target, caller, route.replies)
 	workers.Go(func() { requests.deliver(ctx); hangUp() })
 	workers.Go(func() { replies.deliver(ctx); hangUp() })
 	targetGone := make(chan struct{})

@@ -20,7 +20,7 @@ func relayed(t *testing.T, fault func(*Member)) (m *Member, client, server net.C
 	backend, err := net.Listen("tcp4", "127.0.0.1:0")
 	must(t, err)
 	defer backend.Close()
-	m = &Member{cluster: &Cluster{peers: newPeerNetwork(), launcher: &launcher{dir: t.TempDir()}}, Name: "m", requests: newValve(), replies: newValve(), down: true}
+	m = &Member{cluster: &Cluster{peers: newPeerNetwork()}, Name: "m", requests: newLink(), replies: newLink(), down: true}
 	m.clientRelay = newRelay("127.0.0.1:0", func(conn net.Conn) (route, error) {
 		return route{backend.Addr().String(), conn, m.requests, m.replies}, nil
 	})

@@ -12,9 +12,11 @@ import (
 // inspect returns the member's status, provided that it is part of a quorum.
 // For a learner, which refuses the proof, knowing a leader is enough.
 func (m *Member) inspect(ctx context.Context) (*pb.StatusResponse, error) {
-	if p, down := m.current(); down {
+	p, down := m.current()
+	if down {
 		return nil, fmt.Errorf("%s: %w", m, errNotRunning)
-	} else if !p.alive() {
+	}
+	if !p.alive() {
 		return nil, fmt.Errorf("%s: %w", m, p.exitError())
 	}
 	// The read goes first, so that a deposed leader has learnt of its successor.
@@ -39,9 +41,11 @@ func (c *Cluster) WaitHealthy(whole context.Context) error {
 		leaders, leaderAnswered := map[uint64]bool{}, false
 		var errs []error
 		for _, m := range c.Members() {
-			if p, down := m.current(); down {
+			p, down := m.current()
+			if down {
 				continue
-			} else if p.lostSnapshot() {
+			}
+			if p.lostSnapshot() {
 				return errors.Join(fmt.Errorf("%s is restarting", m), m.Restart(whole))
 			}
 			status, err := m.inspect(ctx)

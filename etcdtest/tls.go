@@ -119,7 +119,11 @@ func (m *Member) certify() error {
 }
 
 // ClientFiles returns the paths of the client's certificate, its key, and the CA's certificate.
+// They are empty if the cluster has no TLS.
 func (c *Cluster) ClientFiles() (cert, key, ca string) {
+	if c.ca == nil {
+		return "", "", ""
+	}
 	return c.ca.certFile(CertUser), c.ca.keyFile(CertUser), c.ca.certFile(caName)
 }
 
@@ -127,6 +131,9 @@ func (c *Cluster) ClientFiles() (cert, key, ca string) {
 // trust once restarted. The cluster's own connections keep the old one, so methods
 // that ask a member anything no longer work.
 func (c *Cluster) RotateCA() error {
+	if c.ca == nil {
+		return errors.New("rotate the CA: the cluster has no TLS")
+	}
 	fresh, err := newAuthority(c.ca.dir)
 	if err != nil {
 		return err

@@ -65,8 +65,11 @@ func checkerConfig(c *etcdtest.Cluster) clientv3.Config {
 
 func checkRound(t *testing.T, cfg configuration, run checker.Config) {
 	members := etcdtest.Config{Size: 5}
-	if os.Getenv(etcdtest.BinaryEnv) == "" {
+	if os.Getenv(etcdtest.BinaryEnv)+os.Getenv(etcdtest.ReleaseEnv) == "" {
 		members.Flags = etcdtest.ShortLog()
+	}
+	if run.Clock != "" {
+		members = must(clock.ForMembers(t.Context(), members, run.Clock))
 	}
 	c := startCluster(t, members)
 	run.Dir = filepath.Join(os.TempDir(), fmt.Sprint("outrigger-check-", run.Seed))

@@ -16,7 +16,7 @@ import (
 
 func TestMemberThatCaughtUpBySnapshotIsNotTakenForARestore(t *testing.T) {
 	t.Parallel()
-	if os.Getenv(etcdtest.BinaryEnv) != "" {
+	if os.Getenv(etcdtest.BinaryEnv)+os.Getenv(etcdtest.ReleaseEnv) != "" {
 		t.Skip("older releases keep 5,000 entries")
 	}
 	c := startCluster(t, etcdtest.Config{Flags: etcdtest.ShortLog()})

@@ -28,7 +28,6 @@ const patience = 30 * time.Second
 var faultSeconds = flag.Int("seconds", 15, "how long the benchmarks hold a fault or a condition")
 
 func TestMain(m *testing.M) {
-	etcdtest.Main()
 	harm.Main()
 	// These tests mostly wait, so more of them fit than there are cores.
 	if err := flag.Set("test.parallel", "3"); err != nil {

@@ -19,11 +19,6 @@ import (
 	"github.com/outrigger/outrigger/etcdtest"
 )
 
-func TestMain(m *testing.M) {
-	etcdtest.Main()
-	m.Run()
-}
-
 func must[T any](value T, err error) T {
 	if err != nil {
 		panic(err)

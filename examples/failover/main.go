@@ -16,12 +16,9 @@ import (
 	"os"
 	"os/signal"
 	"syscall"
-
-	"github.com/outrigger/outrigger/etcdtest"
 )
 
 func main() {
-	etcdtest.Main()
 	os.Exit(run())
 }
 

@@ -5,14 +5,7 @@ import (
 	"regexp"
 	"strings"
 	"testing"
-
-	"github.com/outrigger/outrigger/etcdtest"
 )
-
-func TestMain(m *testing.M) {
-	etcdtest.Main()
-	m.Run()
-}
 
 func TestOptionsTolerateUntidyLists(t *testing.T) {
 	opts, err := parseOptions([]string{"-faults", " Leader-Killed ,, follower-mute,", "-clients", "ALL"}, io.Discard)

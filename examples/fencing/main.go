@@ -20,7 +20,6 @@ import (
 )
 
 func main() {
-	etcdtest.Main()
 	log.SetFlags(0)
 	duration := flag.Duration("duration", 25*time.Second, "how long the workers run")
 	flag.Parse()

@@ -15,7 +15,6 @@ import (
 	"regexp"
 	"time"
 
-	"github.com/outrigger/outrigger/etcdtest"
 	"github.com/outrigger/outrigger/tests/harm"
 )
 
@@ -49,7 +48,6 @@ func sections() []section {
 }
 
 func main() {
-	etcdtest.Main()
 	harm.Main()
 	log.SetFlags(0)
 	opts, only := options{cells: regexp.MustCompile("")}, regexp.MustCompile("")

@@ -42,7 +42,7 @@ type Config struct {
 	// Dir receives the history and its visualisation if there is an anomaly.
 	Dir string
 	// Clock, if set, is the file that this process's clock obeys. It adds the faults of
-	// clocks, which also strike whatever else the process runs.
+	// clocks, which also strike whatever else the process runs. The cluster must come from clock.ForMembers.
 	Clock string
 }
 

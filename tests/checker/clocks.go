@@ -44,12 +44,12 @@ func (n nemesis) skewClocks(times int, draw func() clock.Skew) (err error) {
 	for range times {
 		err = errors.Join(err, clock.Set(n.cfg.Clock, draw()))
 		for _, m := range n.members {
-			err = errors.Join(err, m.SkewClock(draw()))
+			err = errors.Join(err, clock.Set(clock.MemberFile(n.cfg.Clock, m.Name), draw()))
 		}
 		err = errors.Join(err, n.hold(2500*time.Millisecond/time.Duration(times), 3500*time.Millisecond/time.Duration(times)))
 	}
 	for _, m := range n.members {
-		err = errors.Join(err, m.SkewClock(clock.Skew{}))
+		err = errors.Join(err, clock.Set(clock.MemberFile(n.cfg.Clock, m.Name), clock.Skew{}))
 	}
 	return errors.Join(err, clock.Set(n.cfg.Clock, clock.Skew{}))
 }

@@ -33,7 +33,7 @@ func Skewable() bool {
 	return ok
 }
 
-// Follow makes this process obey a file that [Set] has written.
+// Follow makes this process obey the file, which it creates if [Set] has not.
 func Follow(path string) error {
 	f, ok := any(time.UTC).(follower)
 	if !ok {

@@ -1,12 +1,36 @@
 package clock
 
 import (
+	"net/http"
+	"os"
 	"path/filepath"
 	"testing"
 	"time"
 
 	"github.com/stretchr/testify/require"
+
+	"github.com/outrigger/outrigger/etcdtest"
 )
+
+func TestEachMemberHasItsOwnClock(t *testing.T) {
+	if !Skewable() || os.Getenv(etcdtest.BinaryEnv) != "" {
+		t.Skip("needs the overlay, and an etcd built with it")
+	}
+	base := filepath.Join(t.TempDir(), "clock")
+	cfg, err := ForMembers(t.Context(), etcdtest.Config{Size: 2}, base)
+	require.NoError(t, err)
+	members := etcdtest.New(t, cfg).Members()
+	timeOn := func(m *etcdtest.Member) time.Time {
+		resp, err := http.Get(m.DirectEndpoint() + "/version")
+		require.NoError(t, err)
+		defer resp.Body.Close()
+		date, err := http.ParseTime(resp.Header.Get("Date"))
+		require.NoError(t, err)
+		return date
+	}
+	require.NoError(t, Set(MemberFile(base, members[0].Name), Skew{Jump: time.Hour}))
+	require.InDelta(t, 60, timeOn(members[0]).Sub(timeOn(members[1])).Minutes(), 1)
+}
 
 func TestClockJumpsAndDrifts(t *testing.T) {
 	if !Skewable() {

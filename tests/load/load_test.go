@@ -17,7 +17,6 @@ import (
 )
 
 func TestMain(m *testing.M) {
-	etcdtest.Main()
 	goleak.VerifyTestMain(m)
 }
 

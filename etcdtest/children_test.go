@@ -15,10 +15,8 @@ import (
 	"testing"
 )
 
-const doomedEnv = "OUTRIGGER_TEST_DOOMED_PARENT"
-
-// runDoomedParent starts a frozen member, says where it is, and never cleans up.
-func runDoomedParent() {
+// freezeAndWait starts a frozen member, says where it is, and never cleans up.
+func freezeAndWait() {
 	c, err := Start(context.Background(), Config{Size: 1})
 	if err != nil {
 		log.Fatal(err)
@@ -27,7 +25,16 @@ func runDoomedParent() {
 	if err := m.Freeze(); err != nil {
 		log.Fatal(err)
 	}
-	fmt.Printf("%d %d %q\n", m.process.Pid, c.launcher.reaper.cmd.Process.Pid, c.launcher.dir)
+	// This one has no parent-death signal, as on macOS.
+	sleeper := exec.Command("sleep", "600")
+	sleeper.SysProcAttr = c.workspace.group()
+	if err := sleeper.Start(); err != nil {
+		log.Fatal(err)
+	}
+	if err := sleeper.Process.Signal(syscall.SIGSTOP); err != nil {
+		log.Fatal(err)
+	}
+	fmt.Printf("%d %d %d %d %q\n", m.process.Pid, sleeper.Process.Pid, c.workspace.killer.Process.Pid, c.workspace.remover.Process.Pid, c.workspace.dir)
 	_, _ = io.Copy(io.Discard, os.Stdin)
 	c.Close()
 	os.Exit(1)
@@ -44,23 +51,20 @@ func TestNoChildSurvivesItsParent(t *testing.T) {
 	for _, tc := range []struct {
 		name       string
 		signal     syscall.Signal
-		killReaper bool
+		killShells bool
 	}{
 		{"Ctrl-C", syscall.SIGINT, false},
 		{"SIGKILL", syscall.SIGKILL, false},
-		{"SIGKILL of the reaper too", syscall.SIGKILL, true},
+		{"SIGKILL of the shells too", syscall.SIGKILL, true},
 	} {
 		t.Run(tc.name, func(t *testing.T) {
-			if tc.killReaper && runtime.GOOS != "linux" {
+			if tc.killShells && runtime.GOOS != "linux" {
 				t.Skip("needs the parent-death signal")
 			}
 			if signal.Ignored(tc.signal) {
 				t.Skip("the signal is ignored here, as in a shell's background job")
 			}
-			self, err := os.Executable()
-			must(t, err)
-			parent := exec.Command(self)
-			parent.Env = append(os.Environ(), doomedEnv+"=1")
+			parent := child(t, "freeze")
 			parent.SysProcAttr = &syscall.SysProcAttr{Setpgid: true}
 			parent.Stderr = os.Stderr
 			stdin, err := parent.StdinPipe()
@@ -71,20 +75,22 @@ func TestNoChildSurvivesItsParent(t *testing.T) {
 			defer func() { _ = parent.Wait() }()
 			defer stdin.Close()
 
-			var member, reaper int
+			var member, sleeper, killer, remover int
 			var dir string
-			_, err = fmt.Fscanf(stdout, "%d %d %q\n", &member, &reaper, &dir)
+			_, err = fmt.Fscanf(stdout, "%d %d %d %d %q\n", &member, &sleeper, &killer, &remover, &dir)
 			must(t, err)
 			defer os.RemoveAll(dir)
-			if tc.killReaper {
-				must(t, syscall.Kill(reaper, syscall.SIGKILL))
+			if tc.killShells {
+				must(t, syscall.Kill(remover, syscall.SIGKILL))
+				must(t, syscall.Kill(killer, syscall.SIGKILL))
+				must(t, syscall.Kill(sleeper, syscall.SIGKILL))
 			}
 			must(t, syscall.Kill(-parent.Process.Pid, tc.signal)) // the whole group, as a terminal does
 			eventually(t, "clean up", func(context.Context) error {
-				if !ended(member) || !ended(reaper) {
+				if !ended(member) || !ended(sleeper) || !ended(killer) || !ended(remover) {
 					return errors.New("a child is alive")
 				}
-				if _, err := os.Stat(dir); err == nil && !tc.killReaper {
+				if _, err := os.Stat(dir); err == nil && !tc.killShells {
 					return errors.New("the data is still there")
 				}
 				return nil

@@ -7,29 +7,29 @@ import (
 
 // A Fault is a named way to break one member. [Cluster.Heal] undoes it.
 type Fault struct {
-	// Name is the role and the ailment, such as "follower-isolated".
+	// Name is the role and the kind of fault, such as "follower-isolated".
 	Name string
 	// Description says the same in a few plain words.
 	Description string
-	// Leader tells whether the victim is the leader or a follower.
+	// Leader tells whether it breaks the leader or a follower.
 	Leader bool
 
-	afflict func(*Member, context.Context) error
+	inject func(*Member, context.Context) error
 }
 
 // Inject picks a member that has the fault's role, and breaks it.
-func (f Fault) Inject(ctx context.Context, c *Cluster) (victim *Member, err error) {
+func (f Fault) Inject(ctx context.Context, c *Cluster) (broken *Member, err error) {
 	pick := c.Follower
 	if f.Leader {
 		pick = c.Leader
 	}
-	if victim, err = pick(ctx); err != nil {
+	if broken, err = pick(ctx); err != nil {
 		return nil, err
 	}
-	return victim, f.afflict(victim, ctx)
+	return broken, f.inject(broken, ctx)
 }
 
-// Faults returns every ailment on a follower, then every ailment on the leader.
+// Faults returns every fault of a follower, then every fault of the leader.
 func Faults() []Fault {
 	onProcess := func(act func(*Member) error) func(*Member, context.Context) error {
 		return func(m *Member, _ context.Context) error { return act(m) }
@@ -37,9 +37,9 @@ func Faults() []Fault {
 	onLink := func(act func(*Member)) func(*Member, context.Context) error {
 		return func(m *Member, _ context.Context) error { act(m); return nil }
 	}
-	ailments := []struct {
+	kinds := []struct {
 		name, description string
-		afflict           func(*Member, context.Context) error
+		inject            func(*Member, context.Context) error
 	}{
 		{"killed", "killed (SIGKILL)", onProcess((*Member).Kill)},
 		{"stopped", "shut down gracefully (SIGTERM)", (*Member).Stop},
@@ -55,12 +55,12 @@ func Faults() []Fault {
 	}
 	var faults []Fault
 	for _, role := range []string{"follower", "leader"} {
-		for _, a := range ailments {
+		for _, k := range kinds {
 			faults = append(faults, Fault{
-				Name:        role + "-" + a.name,
-				Description: role + " " + a.description,
+				Name:        role + "-" + k.name,
+				Description: role + " " + k.description,
 				Leader:      role == "leader",
-				afflict:     a.afflict,
+				inject:      k.inject,
 			})
 		}
 	}
