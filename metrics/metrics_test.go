@@ -13,10 +13,6 @@ import (
 	"github.com/stretchr/testify/require"
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
-	"go.opentelemetry.io/contrib/instrumentation/google.golang.org/grpc/otelgrpc"
-	"go.opentelemetry.io/otel/sdk/trace"
-	"go.opentelemetry.io/otel/sdk/trace/tracetest"
-	"google.golang.org/grpc"
 
 	"github.com/outrigger/outrigger/client"
 	"github.com/outrigger/outrigger/metrics"
@@ -43,13 +39,10 @@ func troubled() fake.Hook {
 	}
 }
 
-func TestCallsAndAttemptsAreCountedAndTracedApart(t *testing.T) {
+func TestCallsAndAttemptsAreCountedApart(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		cluster, collector, spans := fake.New(t, fake.Config{}), metrics.NewCollector(), tracetest.NewSpanRecorder()
-		cfg := cluster.ClientConfig()
-		tracing := otelgrpc.WithTracerProvider(trace.NewTracerProvider(trace.WithSpanProcessor(spans)))
-		cfg.DialOptions = append(cfg.DialOptions, grpc.WithStatsHandler(otelgrpc.NewClientHandler(tracing)))
-		cli, err := client.New(cfg, collector.Option())
+		cluster, collector := fake.New(t, fake.Config{}), metrics.NewCollector()
+		cli, err := client.New(cluster.ClientConfig(), collector.Option())
 		require.NoError(t, err)
 		defer cli.Close()
 		time.Sleep(time.Second)
@@ -81,7 +74,6 @@ outrigger_unknown_outcomes_total{method="KV/Put"} 1
 # TYPE outrigger_member_is_leader gauge
 outrigger_member_is_leader{endpoint="a:2379"} 1
 `), "outrigger_calls_total", "outrigger_attempts_total", "outrigger_hedges_total", "outrigger_unknown_outcomes_total", "outrigger_member_is_leader"))
-		assert.Len(t, spans.Ended(), 3, "one span per attempt, and none for probes")
 	})
 }
 

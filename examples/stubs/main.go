@@ -1,4 +1,7 @@
 // Stubs takes and releases a lock with generated stubs, over a connection from client.Dial.
+//
+// The stubs of etcd's lock and election services work on that connection too. They come
+// with the etcd server's module, so this program makes its lock of a lease and a Txn.
 package main
 
 import (
@@ -11,7 +14,6 @@ import (
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	clientv3 "go.etcd.io/etcd/client/v3"
-	"go.etcd.io/etcd/server/v3/etcdserver/api/v3lock/v3lockpb"
 
 	"github.com/outrigger/outrigger/client"
 )
@@ -33,16 +35,23 @@ func run(endpoints string) error {
 
 	ctx, cancel := context.WithTimeout(context.Background(), 30*time.Second)
 	defer cancel()
-	lease, err := pb.NewLeaseClient(conn).LeaseGrant(ctx, &pb.LeaseGrantRequest{TTL: 60})
+	leases := pb.NewLeaseClient(conn)
+	lease, err := leases.LeaseGrant(ctx, &pb.LeaseGrantRequest{TTL: 60})
 	if err != nil {
 		return err
 	}
-	locks := v3lockpb.NewLockClient(conn)
-	held, err := locks.Lock(ctx, &v3lockpb.LockRequest{Name: []byte("/outrigger-example/lock"), Lease: lease.ID})
+	key := []byte("/outrigger-example/lock/holder")
+	absent := &pb.Compare{Key: key, Target: pb.Compare_CREATE, TargetUnion: &pb.Compare_CreateRevision{}}
+	put := &pb.RequestOp{Request: &pb.RequestOp_RequestPut{RequestPut: &pb.PutRequest{Key: key, Lease: lease.ID}}}
+	taken, err := pb.NewKVClient(conn).Txn(ctx, &pb.TxnRequest{Compare: []*pb.Compare{absent}, Success: []*pb.RequestOp{put}})
 	if err != nil {
 		return err
 	}
-	fmt.Printf("holding %s\n", held.Key)
-	_, err = locks.Unlock(ctx, &v3lockpb.UnlockRequest{Key: held.Key})
+	if taken.Succeeded {
+		fmt.Printf("holding %s\n", key)
+	} else {
+		fmt.Printf("another program holds %s\n", key)
+	}
+	_, err = leases.LeaseRevoke(ctx, &pb.LeaseRevokeRequest{ID: lease.ID})
 	return err
 }

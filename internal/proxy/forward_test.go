@@ -26,7 +26,7 @@ func TestOnlyCodesThatWouldRepeatAnUnknownWriteChange(t *testing.T) {
 		{grant, rpctypes.ErrGRPCNoLeader, codes.Unavailable},
 		{get, rpctypes.ErrGRPCCanceled, codes.Canceled},
 	} {
-		got := status.Convert((&route{name: tc.method}).unrepeatable(requests[tc.method], tc.err))
+		got := status.Convert((&route{method: method{name: tc.method}}).unrepeatable(requests[tc.method], tc.err))
 		assert.Equal(t, tc.want, got.Code(), "%s: %v", tc.method, tc.err)
 		assert.Equal(t, status.Convert(tc.err).Message(), got.Message())
 	}

@@ -4,19 +4,14 @@ package proxy
 import (
 	"context"
 	"math"
+	"strings"
 	"sync/atomic"
 	"time"
 
-	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	clientv3 "go.etcd.io/etcd/client/v3"
-	"go.etcd.io/etcd/server/v3/etcdserver/api/v3election/v3electionpb"
-	"go.etcd.io/etcd/server/v3/etcdserver/api/v3lock/v3lockpb"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/credentials"
-	healthpb "google.golang.org/grpc/health/grpc_health_v1"
 	"google.golang.org/grpc/keepalive"
-	"google.golang.org/protobuf/reflect/protoreflect"
-	"google.golang.org/protobuf/reflect/protoregistry"
 )
 
 // Config configures a [Proxy].
@@ -56,49 +51,38 @@ func New(upstream *clientv3.Client, cfg Config) (*Proxy, error) {
 		grpc.StaticStreamWindowSize(256<<10), grpc.StaticConnWindowSize(4<<20),
 		grpc.NumStreamWorkers(64), // their stacks have grown already
 	)
-	for _, file := range []protoreflect.FileDescriptor{
-		(&pb.RangeRequest{}).ProtoReflect().Descriptor().ParentFile(),
-		(&v3lockpb.LockRequest{}).ProtoReflect().Descriptor().ParentFile(),
-		(&v3electionpb.CampaignRequest{}).ProtoReflect().Descriptor().ParentFile(),
-		(&healthpb.HealthCheckRequest{}).ProtoReflect().Descriptor().ParentFile(),
-	} {
-		for i := range file.Services().Len() {
-			if err := p.register(file.Services().Get(i)); err != nil {
-				return nil, err
-			}
-		}
+	methods, err := forwardedMethods()
+	if err != nil {
+		return nil, err
 	}
+	p.register(methods)
 	return p, nil
 }
 
 // route is one method that the proxy forwards.
 type route struct {
 	*Proxy
-	name           string
-	desc           grpc.StreamDesc
-	request, reply protoreflect.MessageType
+	method
+	desc grpc.StreamDesc
 }
 
-func (p *Proxy) register(service protoreflect.ServiceDescriptor) (err error) {
-	desc := grpc.ServiceDesc{ServiceName: string(service.FullName())}
-	for i := range service.Methods().Len() {
-		method := service.Methods().Get(i)
-		r := &route{Proxy: p, name: "/" + desc.ServiceName + "/" + string(method.Name())}
-		if r.request, err = protoregistry.GlobalTypes.FindMessageByName(method.Input().FullName()); err != nil {
-			return err
+func (p *Proxy) register(methods []method) {
+	services := map[string]grpc.ServiceDesc{}
+	for _, m := range methods {
+		serviceName, methodName, _ := strings.Cut(strings.TrimPrefix(m.name, "/"), "/")
+		service, r := services[serviceName], &route{Proxy: p, method: m}
+		service.ServiceName = serviceName
+		if m.serverStreams {
+			r.desc = grpc.StreamDesc{StreamName: methodName, Handler: r.forwardStream, ServerStreams: true, ClientStreams: m.clientStreams}
+			service.Streams = append(service.Streams, r.desc)
+		} else {
+			service.Methods = append(service.Methods, grpc.MethodDesc{MethodName: methodName, Handler: r.forwardCall})
 		}
-		if r.reply, err = protoregistry.GlobalTypes.FindMessageByName(method.Output().FullName()); err != nil {
-			return err
-		}
-		if !method.IsStreamingServer() {
-			desc.Methods = append(desc.Methods, grpc.MethodDesc{MethodName: string(method.Name()), Handler: r.forwardCall})
-			continue
-		}
-		r.desc = grpc.StreamDesc{StreamName: string(method.Name()), Handler: r.forwardStream, ServerStreams: true, ClientStreams: method.IsStreamingClient()}
-		desc.Streams = append(desc.Streams, r.desc)
+		services[serviceName] = service
 	}
-	p.RegisterService(&desc, nil)
-	return nil
+	for _, service := range services {
+		p.RegisterService(&service, nil)
+	}
 }
 
 // Draining reports whether [Proxy.Drain] has begun.
