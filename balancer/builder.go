@@ -10,122 +10,89 @@ import (
 	"crypto/rand"
 	"encoding/json"
 	"fmt"
+
+	"google.golang.org/grpc/connectivity"
+
+	"github.com/outrigger/outrigger/internal/endpoint"
+	"github.com/outrigger/outrigger/internal/pool"
+	"github.com/outrigger/outrigger/internal/timing"
+	"github.com/outrigger/outrigger/resolver"
+
 	mathrand "math/rand/v2"
-	"net"
 	"runtime"
 	"sync"
 	"sync/atomic"
-	"time"
 	"weak"
 
-	"go.uber.org/zap"
 	"google.golang.org/grpc"
-	"google.golang.org/grpc/backoff"
-	grpcbalancer "google.golang.org/grpc/balancer"
-	"google.golang.org/grpc/serviceconfig"
 
-	"github.com/outrigger/outrigger/health"
+	grpcbackoff "google.golang.org/grpc/backoff"
+
+	grpcresolver "google.golang.org/grpc/resolver"
+
+	grpcbalancer "google.golang.org/grpc/balancer"
+	"google.golang.org/grpc/balancer/base"
+	"google.golang.org/grpc/serviceconfig"
 )
 
 // Name selects the balancer in a gRPC service config.
-const Name = "outrigger"
+const Name = pool.BalancerName
 
 func init() {
 	b := &builder{}
-	b.homes.Store(uint64(mathrand.Uint32()))
+	b.streamTurns.Store(uint64(mathrand.Uint32()))
 	grpcbalancer.Register(b)
 }
 
-// Config configures the pools of a [Binding]. The zero value is usable.
-type Config struct {
-	// Logger receives one line per change of state.
-	Logger *zap.Logger
-	// IdleProbeInterval, if set, is the longest that a member goes unprobed.
-	IdleProbeInterval time.Duration
-	// Policy chooses among healthy members. The default is [Default].
-	Policy Policy
-	// ClusterID, if set, is the only cluster to serve.
-	ClusterID uint64
-	// DNS and DNSRefresh are as in the resolver's Config.
-	DNS        *net.Resolver
-	DNSRefresh time.Duration
-	// Group, if set, shares probes with other pools.
-	Group *health.Group
-	// FollowMembership keeps the given endpoints when auto-sync brings the advertised ones.
-	FollowMembership bool
-}
-
-// Binding carries a [Config] to the balancers of any number of gRPC connections.
-// gRPC builds a balancer from JSON alone, so the service config holds a ticket
-// that leads back here.
-type Binding struct {
-	cfg    Config
-	ticket string
-
-	// claiming makes "connect, then take the pool that appeared" one step.
-	claiming sync.Mutex
-	// mu guards unclaimed. It is taken after claiming.
-	mu        sync.Mutex
-	unclaimed map[*Pool]struct{}
-}
-
-// Bind returns a binding for cfg.
-func Bind(cfg Config) *Binding {
-	b := &Binding{cfg: cfg, ticket: rand.Text(), unclaimed: map[*Pool]struct{}{}}
+// Bind is how package client configures the balancer. gRPC builds that from JSON alone, so the
+// service config holds a ticket that leads back to the binding. The options must come after any
+// that they are to override.
+func Bind(binding *pool.Binding, policy Policy) []grpc.DialOption {
+	usePolicy(&binding.Config, policy)
+	ticket := rand.Text()
 	registered, _ := grpcbalancer.Get(Name).(*builder)
-	registered.bindings.Store(b.ticket, weak.Make(b))
-	runtime.AddCleanup(b, func(ticket string) { registered.bindings.Delete(ticket) }, b.ticket)
-	return b
-}
-
-// DialOptions select the balancer with this binding's configuration. They must come
-// after any option that they are to override.
-func (b *Binding) DialOptions() []grpc.DialOption {
+	registered.bindings.Store(ticket, weak.Make(binding))
+	runtime.AddCleanup(binding, func(ticket string) { registered.bindings.Delete(ticket) }, ticket)
 	return []grpc.DialOption{
 		grpc.WithDisableServiceConfig(),
-		grpc.WithDefaultServiceConfig(fmt.Sprintf(`{"loadBalancingConfig":[{%q:{"ticket":%q}}]}`, Name, b.ticket)),
+		grpc.WithDefaultServiceConfig(fmt.Sprintf(`{"loadBalancingConfig":[{%q:{"ticket":%q}}]}`, Name, ticket)),
 		// What remains are gRPC's transparent retries, of requests that no server has seen.
 		grpc.WithDisableRetry(),
 		// Going idle would drop all that is known of the members.
 		grpc.WithIdleTimeout(0),
-		grpc.WithDefaultCallOptions(keepBinding{binding: b}),
+		// This also keeps the binding alive.
+		grpc.WithDefaultCallOptions(binding),
 	}
-}
-
-// keepBinding does nothing but keep the binding alive as long as its dial options.
-type keepBinding struct {
-	grpc.EmptyCallOption
-	binding *Binding
 }
 
 // FastReconnect caps the wait between connection attempts near one second. gRPC's
 // default grows to two minutes, which a member's return would have to sit out.
 func FastReconnect() grpc.DialOption {
 	return grpc.WithConnectParams(grpc.ConnectParams{
-		Backoff:           backoff.Config{BaseDelay: 100 * time.Millisecond, Multiplier: 1.6, Jitter: 0.3, MaxDelay: 800 * time.Millisecond},
-		MinConnectTimeout: 5 * time.Second,
+		Backoff:           grpcbackoff.Config{BaseDelay: timing.FirstReconnect, Multiplier: 1.6, Jitter: 0.3, MaxDelay: timing.MaxReconnect},
+		MinConnectTimeout: timing.Connect,
 	})
 }
 
 // builder is what gRPC holds under Name.
 type builder struct {
-	// bindings maps tickets to weak.Pointer[Binding].
+	// bindings maps tickets to weak.Pointer[pool.Binding].
 	bindings sync.Map
-	// homes deals the members out to the streams of this process in turn, from a random start.
-	homes atomic.Uint64
+	// streamTurns deals the members out to the streams of this process in turn, from a random start.
+	streamTurns atomic.Uint64
 }
 
 type parsedConfig struct {
 	serviceconfig.LoadBalancingConfig `json:"-"`
 
 	Ticket  string `json:"ticket"`
-	binding *Binding
+	binding *pool.Binding
 }
 
 func (*builder) Name() string { return Name }
 
 func (b *builder) Build(cc grpcbalancer.ClientConn, opts grpcbalancer.BuildOptions) grpcbalancer.Balancer {
-	return &adapter{builder: b, cc: cc, opts: opts}
+	return &etcdBalancer{builder: b, cc: cc, opts: opts}
 }
 
 func (b *builder) ParseConfig(text json.RawMessage) (serviceconfig.LoadBalancingConfig, error) {
@@ -137,7 +104,7 @@ func (b *builder) ParseConfig(text json.RawMessage) (serviceconfig.LoadBalancing
 		return &cfg, nil
 	}
 	if found, ok := b.bindings.Load(cfg.Ticket); ok {
-		pointer, _ := found.(weak.Pointer[Binding])
+		pointer, _ := found.(weak.Pointer[pool.Binding])
 		cfg.binding = pointer.Value()
 	}
 	if cfg.binding == nil {
@@ -146,40 +113,68 @@ func (b *builder) ParseConfig(text json.RawMessage) (serviceconfig.LoadBalancing
 	return &cfg, nil
 }
 
-// adapter is the balancer as gRPC sees it. The pool comes with the first update,
-// which is the first to bring the configuration.
-type adapter struct {
+// etcdBalancer is the balancer as gRPC sees it, and the [pool.Driver]. The pool comes with
+// the first update, which is the first to bring the configuration.
+type etcdBalancer struct {
 	builder *builder
 	cc      grpcbalancer.ClientConn
 	opts    grpcbalancer.BuildOptions
-	pool    *Pool
+	pool    *pool.Pool
+	// bound is whether the channel has the options of [Bind].
+	bound bool
 }
 
-func (a *adapter) UpdateClientConnState(s grpcbalancer.ClientConnState) error {
-	if a.pool == nil {
-		var binding *Binding
+func (b *etcdBalancer) UpdateClientConnState(s grpcbalancer.ClientConnState) error {
+	if b.pool == nil {
+		var binding *pool.Binding
 		if cfg, ok := s.BalancerConfig.(*parsedConfig); ok {
 			binding = cfg.binding
 		}
-		a.pool = newPool(a.cc, a.opts, binding, func() uint64 { return a.builder.homes.Add(1) })
+		b.makePool(binding)
 	}
-	a.pool.resolved(s.ResolverState)
+	b.pool.SetResolved(s.ResolverState)
 	return nil
 }
 
-func (a *adapter) ResolverError(err error) {
-	if a.pool == nil {
-		a.cc.UpdateState(failingState(err))
+func (b *etcdBalancer) makePool(binding *pool.Binding) {
+	var cfg pool.Config
+	b.bound = binding != nil
+	if b.bound {
+		cfg = binding.Config
+	} else {
+		usePolicy(&cfg, Default())
+	}
+	cfg.Lookup.TLS = endpoint.UsesTLS(b.opts.DialCreds)
+	cfg.Lookup.KeepNames = b.opts.Dialer != nil || b.opts.Target.URL.Scheme == resolver.Scheme
+	b.pool = pool.New(cfg, b)
+	if b.bound {
+		binding.Add(b.pool, b.opts.Target.String())
 	}
 }
 
-func (*adapter) UpdateSubConnState(grpcbalancer.SubConn, grpcbalancer.SubConnState) {}
+func (b *etcdBalancer) ResolverError(err error) {
+	if b.pool == nil {
+		b.cc.UpdateState(grpcbalancer.State{ConnectivityState: connectivity.TransientFailure, Picker: base.NewErrPicker(err)})
+	}
+}
+
+func (*etcdBalancer) UpdateSubConnState(grpcbalancer.SubConn, grpcbalancer.SubConnState) {}
 
 // ExitIdle has nothing to do: connections are never left idle.
-func (*adapter) ExitIdle() {}
+func (*etcdBalancer) ExitIdle() {}
 
-func (a *adapter) Close() {
-	if a.pool != nil {
-		a.pool.close()
+func (b *etcdBalancer) Close() {
+	if b.pool != nil {
+		b.pool.Close()
 	}
 }
+
+func (b *etcdBalancer) NewTransport(c *pool.Conn, address grpcresolver.Address) pool.Transport {
+	return &transport{conn: c, balancer: b, address: address}
+}
+
+func (b *etcdBalancer) Publish(v *pool.View) {
+	b.cc.UpdateState(grpcbalancer.State{ConnectivityState: v.Connectivity(), Picker: picker{b}})
+}
+
+func (b *etcdBalancer) NextStreamTurn() uint64 { return b.builder.streamTurns.Add(1) }

@@ -5,7 +5,9 @@ import (
 	"sync"
 	"time"
 
-	"github.com/outrigger/outrigger/health"
+	"github.com/outrigger/outrigger/internal/evidence"
+	"github.com/outrigger/outrigger/internal/pool"
+	"github.com/outrigger/outrigger/internal/rpc"
 )
 
 // Policy chooses among the members that are fit for a call. Health, hedging and write
@@ -16,6 +18,20 @@ type Policy interface {
 	// It is called concurrently, for every call, and must not block.
 	Pick(call Call, candidates []Candidate) int
 }
+
+// Need is what a call requires of the member that serves it.
+type Need = rpc.Need
+
+const (
+	// Read needs a member that reaches a quorum.
+	Read Need = rpc.NeedRead
+	// LocalRead prefers such a member, but any that answers will do.
+	LocalRead Need = rpc.NeedLocalRead
+	// Write goes through the leader.
+	Write Need = rpc.NeedWrite
+	// Stream is a watch, which keeps to one member.
+	Stream Need = rpc.NeedStream
+)
 
 // Call is what a [Policy] knows of a call.
 type Call struct {
@@ -36,7 +52,7 @@ type Candidate struct {
 	// it marks the member that writes go through instead.
 	Writer bool
 
-	conn *Conn
+	conn *pool.Conn
 }
 
 // Latency is the usual duration of a small read on the member.
@@ -75,23 +91,21 @@ func LeastLatency() Policy { return leastLatency{} }
 // A policy that wraps it does not pin.
 func Pinned() Policy { return pinned{} }
 
-// shielded keeps a user's policy from changing the candidates that all calls share.
-type shielded struct {
-	Policy
-	// copies holds *[]Candidate values.
-	copies sync.Pool
-}
-
-func shield(p Policy) *shielded {
-	return &shielded{Policy: p, copies: sync.Pool{New: func() any { return new([]Candidate) }}}
-}
-
-func (s *shielded) Pick(call Call, candidates []Candidate) int {
-	own, _ := s.copies.Get().(*[]Candidate)
-	defer s.copies.Put(own)
-	*own = append((*own)[:0], candidates...)
-	chosen := (*own)[rotate(uint64(s.Policy.Pick(call, *own)), *own)].conn // it may have sorted them
-	return slices.IndexFunc(candidates, func(c Candidate) bool { return c.conn == chosen })
+// usePolicy has a pool ask the policy, with a copy of the candidates that all calls share.
+func usePolicy(cfg *pool.Config, policy Policy) {
+	copies := sync.Pool{New: func() any { return new([]Candidate) }}
+	_, cfg.Pinned = policy.(pinned)
+	cfg.Pick = func(need Need, turn uint64, shared []pool.Candidate) *pool.Conn {
+		own, _ := copies.Get().(*[]Candidate)
+		defer copies.Put(own)
+		*own = slices.Grow((*own)[:0], len(shared))
+		for _, c := range shared {
+			*own = append(*own, Candidate{Endpoint: c.Endpoint, ID: c.ID, Writer: c.Writer, conn: c.Conn})
+		}
+		// An index out of range is wrapped, which is kinder than a panic in every call.
+		picked := rotate(uint64(policy.Pick(Call{Need: need, Turn: turn}, *own)), *own)
+		return (*own)[picked].conn
+	}
 }
 
 type roundRobin struct{}
@@ -135,7 +149,7 @@ func pickForWrite(call Call, candidates []Candidate) int {
 	return best
 }
 
-func (c Candidate) link() *health.Link {
+func (c Candidate) link() *evidence.Link {
 	if c.conn == nil {
 		return nil
 	}

@@ -6,10 +6,11 @@ import (
 	"net"
 	"time"
 
+	"github.com/outrigger/outrigger/internal/evidence"
+	"github.com/outrigger/outrigger/internal/timing"
+
 	grpcbalancer "google.golang.org/grpc/balancer"
 	"google.golang.org/grpc/credentials"
-
-	"github.com/outrigger/outrigger/health"
 )
 
 // tappedCredentials are the connection's own, with a hook after the handshake. That is
@@ -56,14 +57,12 @@ const (
 	largeFrame = 4 << 10
 	// fullFrame is the size at which servers split a longer message.
 	fullFrame = 16 << 10
-	// streamMemory is about how long an open stream is remembered after its last large frame.
-	streamMemory = time.Second
 )
 
 // tap reports a connection's traffic. It follows the frames that arrive, without keeping any.
 type tap struct {
 	net.Conn
-	link *health.Link
+	link *evidence.Link
 
 	// field collects a frame's header, and then each of its settings.
 	field  [frameHeaderSize]byte
@@ -96,7 +95,7 @@ func (t *tap) received(p []byte) {
 		rest = rest[t.consume(rest):]
 	}
 	midMessage := t.inLargeFrame() && (t.left > 0 || t.size >= fullFrame)
-	t.link.Received(len(p), large, health.Arrival{MidMessage: midMessage, Unfinished: len(t.unfinished) > 0})
+	t.link.Received(len(p), large, evidence.Arrival{MidMessage: midMessage, Unfinished: len(t.unfinished) > 0})
 }
 
 func (t *tap) inLargeFrame() bool { return t.kind == dataFrame && t.size >= largeFrame }
@@ -130,7 +129,7 @@ func (t *tap) followStream(id uint32, flags byte) {
 		delete(t.unfinished, id)
 	case t.inLargeFrame():
 		// Watches stay open, and the end of a call that the client cancels is not announced.
-		if time.Since(t.swept) > streamMemory {
+		if time.Since(t.swept) > timing.LargeFrameMemory {
 			recent := map[uint32]bool{}
 			for id, since := range t.unfinished {
 				if since {

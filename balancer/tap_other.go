@@ -5,7 +5,7 @@ package balancer
 import (
 	"net"
 
-	"github.com/outrigger/outrigger/health"
+	"github.com/outrigger/outrigger/internal/evidence"
 )
 
-func newTap(conn net.Conn, link *health.Link) net.Conn { return &tap{Conn: conn, link: link} }
+func newTap(conn net.Conn, link *evidence.Link) net.Conn { return &tap{Conn: conn, link: link} }

@@ -13,6 +13,8 @@ import (
 	"golang.org/x/net/http2"
 
 	"github.com/outrigger/outrigger/health"
+	"github.com/outrigger/outrigger/internal/evidence"
+	"github.com/outrigger/outrigger/internal/timing"
 )
 
 func TestTapFollowsFramesHoweverTheyAreSplit(t *testing.T) {
@@ -31,8 +33,8 @@ func TestTapFollowsFramesHoweverTheyAreSplit(t *testing.T) {
 		require.NoError(t, err)
 	}
 	for _, size := range []int{1, 2, 7, frameHeaderSize, 4096, wire.Len()} {
-		monitor := health.NewMonitor(health.Config{})
-		endpoint := monitor.Add(health.EndpointConfig{})
+		monitor := health.NewMonitor(evidence.NewCluster(time.Now()), evidence.MonitorConfig{}, nil, func(health.Snapshot) {})
+		endpoint := monitor.Add("a:2379", nil, false)
 		tap, start := &tap{link: endpoint.NewLink()}, time.Now().Add(-time.Nanosecond)
 		for chunk := range slices.Chunk(wire.Bytes(), size) {
 			tap.received(chunk)
@@ -49,11 +51,11 @@ func TestTapFollowsFramesHoweverTheyAreSplit(t *testing.T) {
 func TestTapForgetsStreamsThatNeverEnd(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		var wire bytes.Buffer
-		framer, tap := http2.NewFramer(&wire, nil), &tap{link: &health.Link{}}
+		framer, tap := http2.NewFramer(&wire, nil), &tap{link: &evidence.Link{}}
 		for id := range uint32(1000) {
 			require.NoError(t, framer.WriteData(2*id+1, false, make([]byte, largeFrame)))
 			tap.received(wire.Next(wire.Len()))
-			time.Sleep(streamMemory / 10)
+			time.Sleep(timing.LargeFrameMemory / 10)
 		}
 		assert.LessOrEqual(t, len(tap.unfinished), 22)
 	})

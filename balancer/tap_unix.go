@@ -10,7 +10,7 @@ import (
 
 	"google.golang.org/grpc/mem"
 
-	"github.com/outrigger/outrigger/health"
+	"github.com/outrigger/outrigger/internal/evidence"
 )
 
 // socketTap keeps what gRPC does for a bare socket: it holds no buffer while it waits for bytes.
@@ -27,7 +27,7 @@ type socketTap struct {
 	err  error
 }
 
-func newTap(conn net.Conn, link *health.Link) net.Conn {
+func newTap(conn net.Conn, link *evidence.Link) net.Conn {
 	t := &tap{Conn: conn, link: link}
 	switch conn.(type) {
 	case *net.TCPConn, *net.UnixConn:
@@ -47,7 +47,8 @@ func (s *socketTap) ReadOnReady(size int, pool mem.BufferPool) (*[]byte, int, er
 		return nil, 0, err
 	}
 	buf := s.buf
-	if s.buf = nil; buf != nil {
+	s.buf = nil
+	if buf != nil {
 		s.received((*buf)[:s.n])
 		return buf, s.n, nil
 	}

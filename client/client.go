@@ -10,9 +10,11 @@ import (
 	"errors"
 	"fmt"
 
+	"github.com/outrigger/outrigger/internal/pool"
+	"github.com/outrigger/outrigger/internal/rpc"
+
 	clientv3 "go.etcd.io/etcd/client/v3"
 
-	"github.com/outrigger/outrigger/balancer"
 	"github.com/outrigger/outrigger/health"
 )
 
@@ -23,7 +25,7 @@ func New(cfg clientv3.Config, opts ...Option) (*clientv3.Client, error) {
 	return cli, err
 }
 
-func connect(cfg clientv3.Config, opts []Option) (*clientv3.Client, *session, error) {
+func connect(cfg clientv3.Config, opts []Option) (*clientv3.Client, *connection, error) {
 	cfg, w, err := wire(cfg, opts)
 	if err != nil {
 		return nil, nil, err
@@ -32,50 +34,50 @@ func connect(cfg clientv3.Config, opts []Option) (*clientv3.Client, *session, er
 	if err != nil {
 		return nil, nil, err
 	}
-	s, err := w.find(cli.Ctx(), cli.ActiveConnection())
+	c, err := w.find(cli.Ctx(), cli.ActiveConnection())
 	if err != nil {
 		return nil, nil, errors.Join(err, cli.Close())
 	}
-	s.login.follow(cli)
-	s.pool.Start()
-	return cli, s, nil
+	c.login.follow(cli)
+	c.pool.Start()
+	return cli, c, nil
 }
 
 // Health returns what the client knows of each member and of the cluster. It sends
-// nothing. The snapshot is empty if cli is closed or is not Outrigger's.
+// nothing. The snapshot is empty if cli is closed or is not Outrigger'c.
 func Health(cli *clientv3.Client) health.Snapshot {
-	pool, err := poolOf(cli)
+	p, err := poolOf(cli)
 	if err != nil {
 		return health.Snapshot{}
 	}
-	return pool.Snapshot()
+	return p.Snapshot()
 }
 
 // WaitReady waits until a member proves quorum. If ctx ends first, the error wraps
 // the context's and gives the reason for each endpoint.
 func WaitReady(ctx context.Context, cli *clientv3.Client) error {
-	pool, err := poolOf(cli)
+	p, err := poolOf(cli)
 	if err != nil {
 		return err
 	}
-	if _, err = pool.Await(ctx, balancer.Route{Need: balancer.Write}); err == nil {
+	if _, err = p.Await(ctx, pool.Route{Need: rpc.NeedWrite}); err == nil {
 		return nil
 	}
 	if ctx.Err() != nil {
 		err = ctx.Err()
 	}
-	return fmt.Errorf("outrigger: etcd is not ready: %w: %v", err, pool.Snapshot())
+	return fmt.Errorf("outrigger: etcd is not ready: %w: %v", err, p.Snapshot())
 }
 
-func poolOf(cli *clientv3.Client) (*balancer.Pool, error) {
+func poolOf(cli *clientv3.Client) (*pool.Pool, error) {
 	w, ok := cli.Ctx().Value(wiringKey{}).(*wiring)
 	if !ok || cli.ActiveConnection() == nil {
 		return nil, errors.New("outrigger: the client was not made by this package")
 	}
-	s, err := w.find(cli.Ctx(), cli.ActiveConnection())
+	c, err := w.find(cli.Ctx(), cli.ActiveConnection())
 	if err != nil {
 		return nil, err
 	}
-	s.pool.Start()
-	return s.pool, nil
+	c.pool.Start()
+	return c.pool, nil
 }

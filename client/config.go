@@ -6,19 +6,19 @@ import (
 	"errors"
 	"fmt"
 	"slices"
-	"time"
 
 	"go.etcd.io/etcd/client/pkg/v3/logutil"
+
+	"github.com/outrigger/outrigger/internal/endpoint"
+	"github.com/outrigger/outrigger/internal/timing"
+	"github.com/outrigger/outrigger/keepalive"
+
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"go.uber.org/zap"
 	"google.golang.org/grpc"
 
 	"github.com/outrigger/outrigger/balancer"
-	"github.com/outrigger/outrigger/resolver"
 )
-
-// minPingInterval is the shortest ping interval that gRPC allows.
-const minPingInterval = 10 * time.Second
 
 // wire returns a copy of cfg with Outrigger fitted under it.
 func wire(cfg clientv3.Config, opts []Option) (clientv3.Config, *wiring, error) {
@@ -29,15 +29,14 @@ func wire(cfg clientv3.Config, opts []Option) (clientv3.Config, *wiring, error) 
 	if cfg.Logger, err = loggerFor(cfg); err != nil {
 		return cfg, nil, err
 	}
-	var s settings
-	s.balancer.Logger, s.balancer.FollowMembership = cfg.Logger, cfg.AutoSyncInterval > 0
+	s := settings{policy: balancer.Default(), streams: []keepalive.Option{keepalive.ForClientv3()}}
+	s.pool.Logger, s.pool.FollowMembership = cfg.Logger, cfg.AutoSyncInterval > 0
 	s.retry.MaxAttempts, s.retry.Backoff, s.retry.Jitter = cfg.MaxUnaryRetries, cfg.BackoffWaitBetween, cfg.BackoffJitterFraction
 	if cfg.PermitWithoutStream && cfg.DialKeepAliveTime > 0 {
 		// etcd hangs up on a client that pings without a stream. Probes do the same job.
-		s.balancer.IdleProbeInterval = max(cfg.DialKeepAliveTime, minPingInterval)
+		s.pool.Monitor.IdleInterval = max(cfg.DialKeepAliveTime, timing.MinPingInterval)
 	}
 	cfg.PermitWithoutStream = false
-	s.streams.HandBackRefusals = true
 	for _, opt := range opts {
 		if err := opt(&s); err != nil {
 			return cfg, nil, fmt.Errorf("outrigger: %w", err)
@@ -59,7 +58,7 @@ func wire(cfg clientv3.Config, opts []Option) (clientv3.Config, *wiring, error) 
 		cfg.DialOptions,
 		// Being innermost, Outrigger sees requests as the caller's interceptors leave them.
 		[]grpc.DialOption{grpc.WithChainUnaryInterceptor(w.unary), grpc.WithChainStreamInterceptor(w.stream), wired{}},
-		w.sessions.Binding.DialOptions(),
+		balancer.Bind(w.binding, s.policy),
 	)
 	return cfg, w, nil
 }
@@ -68,7 +67,7 @@ func wire(cfg clientv3.Config, opts []Option) (clientv3.Config, *wiring, error) 
 type wired struct{ grpc.EmptyDialOption }
 
 func cleanEndpoints(cfg clientv3.Config, tlsFiles bool) ([]string, error) {
-	endpoints, err := resolver.Parse(cfg.Endpoints...)
+	endpoints, err := endpoint.Parse(cfg.Endpoints...)
 	if err != nil {
 		return nil, fmt.Errorf("outrigger: %w", err)
 	}
@@ -77,7 +76,7 @@ func cleanEndpoints(cfg clientv3.Config, tlsFiles bool) ([]string, error) {
 	}
 	// As in clientv3, the first endpoint decides for all whether to use TLS.
 	first := endpoints[0]
-	secure := tlsFiles || first.Security == resolver.TLS || first.Security == resolver.Configured && cfg.TLS != nil
+	secure := tlsFiles || first.Security == endpoint.TLS || first.Security == endpoint.Configured && cfg.TLS != nil
 	var urls []string
 	for _, e := range endpoints {
 		switch {

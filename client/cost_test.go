@@ -5,6 +5,8 @@ import (
 	"runtime/metrics"
 	"testing"
 
+	"github.com/outrigger/outrigger/internal/pool"
+
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"google.golang.org/grpc"
 	"google.golang.org/protobuf/types/known/emptypb"
@@ -15,14 +17,14 @@ import (
 func TestChoosingAMemberAllocatesNothing(t *testing.T) {
 	underEachPolicy(t, func(r *rig) {
 		conn := r.cli.ActiveConnection()
-		pools := balancer.PerConn[*balancer.Pool]{New: func(_ *grpc.ClientConn, p *balancer.Pool) *balancer.Pool { return p }}
-		pool, err := pools.Find(r.Context(), conn, func(ctx context.Context) error {
-			return conn.Invoke(ctx, balancer.FindMethod, &emptypb.Empty{}, &emptypb.Empty{})
+		pools := pool.PerChannel[*pool.Pool]{New: func(_ *grpc.ClientConn, p *pool.Pool) *pool.Pool { return p }}
+		p, err := pools.Find(r.Context(), conn, nil, func(ctx context.Context) error {
+			return conn.Invoke(ctx, pool.FindMethod, &emptypb.Empty{}, &emptypb.Empty{})
 		})
 		r.must(err)
 		for _, need := range []balancer.Need{balancer.Read, balancer.LocalRead, balancer.Write, balancer.Stream} {
-			var chosen *balancer.Conn
-			allocations := testing.AllocsPerRun(1000, func() { chosen = pool.Choose(balancer.Route{Need: need}) })
+			var chosen *pool.Conn
+			allocations := testing.AllocsPerRun(1000, func() { chosen = p.Choose(pool.Route{Need: need}) })
 			r.expect(chosen != nil && allocations == 0, "need %d: chose %v with %v allocations", need, chosen != nil, allocations)
 		}
 	})

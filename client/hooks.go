@@ -1,20 +1,17 @@
 package client
 
 import (
-	"sync"
 	"time"
 
-	"github.com/outrigger/outrigger/balancer"
 	"github.com/outrigger/outrigger/health"
+	"github.com/outrigger/outrigger/internal/pool"
+	"github.com/outrigger/outrigger/internal/queue"
+	"github.com/outrigger/outrigger/internal/timing"
 	"github.com/outrigger/outrigger/retry"
 )
 
-const (
-	// maxQueuedEvents is how far a slow hook may fall behind before events are dropped.
-	maxQueuedEvents = 1 << 14
-	// eventDelay lets events gather, so that a call does not pay for waking a goroutine.
-	eventDelay = 20 * time.Millisecond
-)
+// maxQueuedEvents is how far a slow hook may fall behind before events are dropped.
+const maxQueuedEvents = 1 << 14
 
 // Hooks receive what the client does, on goroutines of their own. A slow hook never
 // blocks a call, nor Close. Any may be nil.
@@ -41,10 +38,13 @@ func WithHooks(h Hooks) Option {
 // observerFor returns what feeds the Event hooks, or nil if there is none. All connections
 // of a client must share it, or a hook would run once for each at the same time.
 func observerFor(all []Hooks) func(retry.Event) {
-	var queues []*eventQueue
+	var queues []*queue.Queue[retry.Event]
 	for _, h := range all {
 		if h.Event != nil {
-			queues = append(queues, &eventQueue{hooks: h})
+			queues = append(queues, &queue.Queue[retry.Event]{
+				Limit: maxQueuedEvents, Deliver: h.Event, Dropped: h.EventsDropped,
+				Start: func(drain func()) { time.AfterFunc(timing.EventDelay, drain) },
+			})
 		}
 	}
 	if queues == nil {
@@ -52,64 +52,23 @@ func observerFor(all []Hooks) func(retry.Event) {
 	}
 	return func(e retry.Event) {
 		for _, q := range queues {
-			q.add(e)
+			q.Add(e)
 		}
 	}
 }
 
 // followState runs a hook until the pool closes. Closing does not wait for the hook,
 // which may itself be the one that closes.
-func followState(hook func(health.Snapshot), pool *balancer.Pool) {
+func followState(hook func(health.Snapshot), p *pool.Pool) {
 	for {
-		v := pool.View()
-		if pool.Started() {
+		v := p.View()
+		if p.Started() {
 			hook(v.Clone())
 		}
 		select {
 		case <-v.Changed():
-		case <-pool.Context().Done():
+		case <-p.Context().Done():
 			return
-		}
-	}
-}
-
-// eventQueue has a goroutine only while it has events.
-type eventQueue struct {
-	hooks Hooks
-
-	mu       sync.Mutex
-	events   []retry.Event
-	dropped  int
-	draining bool
-}
-
-func (q *eventQueue) add(e retry.Event) {
-	q.mu.Lock()
-	defer q.mu.Unlock()
-	if len(q.events) >= maxQueuedEvents {
-		q.dropped++
-		return
-	}
-	if q.events = append(q.events, e); !q.draining {
-		q.draining = true
-		time.AfterFunc(eventDelay, q.drain)
-	}
-}
-
-func (q *eventQueue) drain() {
-	for {
-		q.mu.Lock()
-		events, dropped := q.events, q.dropped
-		q.events, q.dropped, q.draining = nil, 0, len(events) > 0
-		q.mu.Unlock()
-		if len(events) == 0 {
-			return
-		}
-		for _, e := range events {
-			q.hooks.Event(e)
-		}
-		if dropped > 0 && q.hooks.EventsDropped != nil {
-			q.hooks.EventsDropped(dropped)
 		}
 	}
 }

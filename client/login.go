@@ -6,19 +6,20 @@ import (
 	"sync"
 	"sync/atomic"
 
+	"github.com/outrigger/outrigger/internal/pool"
+
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/status"
-
-	"github.com/outrigger/outrigger/balancer"
 )
 
 // login keeps one client's auth token, and renews it once however many calls ask.
 type login struct {
 	auth pb.AuthClient
-	pool *balancer.Pool
+	pool *pool.Pool
 
 	token atomic.Pointer[string]
 	// adopted is set once clientv3's own login, during its New, has been seen.
@@ -36,8 +37,8 @@ type refresh struct {
 	err  error
 }
 
-func newLogin(cc *grpc.ClientConn, pool *balancer.Pool, username, password string) *login {
-	l := &login{auth: pb.NewAuthClient(cc), pool: pool, credentials: func() (string, string) { return username, password }}
+func newLogin(cc *grpc.ClientConn, p *pool.Pool, username, password string) *login {
+	l := &login{auth: pb.NewAuthClient(cc), pool: p, credentials: func() (string, string) { return username, password }}
 	l.token.Store(new(string))
 	return l
 }

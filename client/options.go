@@ -12,6 +12,8 @@ import (
 
 	"github.com/outrigger/outrigger/balancer"
 	"github.com/outrigger/outrigger/health"
+	"github.com/outrigger/outrigger/internal/pool"
+	"github.com/outrigger/outrigger/internal/timing"
 	"github.com/outrigger/outrigger/keepalive"
 	"github.com/outrigger/outrigger/retry"
 )
@@ -21,11 +23,12 @@ type Option func(*settings) error
 
 // settings is the configuration of each layer.
 type settings struct {
-	balancer balancer.Config
-	retry    retry.Config
-	streams  keepalive.Config
-	hooks    []Hooks
-	tls      credentials.TransportCredentials
+	pool    pool.Config
+	policy  balancer.Policy
+	retry   retry.Config
+	streams []keepalive.Option
+	hooks   []Hooks
+	tls     credentials.TransportCredentials
 	// dialDefaults go before the caller's dial options.
 	dialDefaults []grpc.DialOption
 }
@@ -43,7 +46,8 @@ func WithWaitForever() Option {
 // and the policies beside it.
 func WithPolicy(p balancer.Policy) Option {
 	return func(s *settings) error {
-		if s.balancer.Policy = p; p == nil {
+		s.policy = p
+		if p == nil {
 			return errors.New("WithPolicy: the policy is nil")
 		}
 		return nil
@@ -63,7 +67,8 @@ func WithMonotonicReads() Option {
 // the majority of its endpoints, even to a new ID, as after a restore.
 func WithClusterID(id uint64) Option {
 	return func(s *settings) error {
-		if s.balancer.ClusterID = id; id == 0 {
+		s.pool.Monitor.ClusterID = id
+		if id == 0 {
 			return errors.New("WithClusterID: no cluster has the ID 0")
 		}
 		return nil
@@ -74,10 +79,10 @@ func WithClusterID(id uint64) Option {
 // repeated. Nil and 0 keep the defaults: the system's resolver, and 30 s.
 func WithDNS(dns *net.Resolver, refresh time.Duration) Option {
 	return func(s *settings) error {
-		if refresh != 0 && refresh < time.Second {
+		if refresh != 0 && refresh < timing.MinDNSRefresh {
 			return fmt.Errorf("WithDNS: a refresh every %v is more often than once a second", refresh)
 		}
-		s.balancer.DNS, s.balancer.DNSRefresh = dns, refresh
+		s.pool.Lookup.DNS, s.pool.Lookup.Refresh = dns, refresh
 		return nil
 	}
 }
@@ -88,7 +93,8 @@ func WithDNS(dns *net.Resolver, refresh time.Duration) Option {
 // to read and write.
 func WithExactlyOnceWrites(prefix string) Option {
 	return func(s *settings) error {
-		if s.retry.ReceiptPrefix = strings.TrimSpace(prefix); strings.Trim(s.retry.ReceiptPrefix, "/") == "" {
+		s.retry.ReceiptPrefix = strings.TrimSpace(prefix)
+		if strings.Trim(s.retry.ReceiptPrefix, "/") == "" {
 			return fmt.Errorf("WithExactlyOnceWrites: the prefix %q names no place for the receipts", prefix)
 		}
 		return nil
@@ -110,7 +116,8 @@ func WithReadBatching() Option {
 // they send for the sake of their watches. It is for processes with hundreds of clients.
 func WithSharedHealth(group *health.Group) Option {
 	return func(s *settings) error {
-		if s.balancer.Group = group; group == nil {
+		s.pool.Group = group
+		if group == nil {
 			return errors.New("WithSharedHealth: the group is nil")
 		}
 		return nil

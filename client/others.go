@@ -32,14 +32,14 @@ func Dial(cfg clientv3.Config, opts ...Option) (*grpc.ClientConn, error) {
 	ctx, cancel := context.WithCancel(cmp.Or(cfg.Context, context.Background()))
 	cfg.Context = ctx
 	forStubs := func(s *settings) error {
-		s.streams.HandBackRefusals, s.dialDefaults = false, []grpc.DialOption{limits}
+		s.streams, s.dialDefaults = nil, []grpc.DialOption{limits}
 		return nil
 	}
-	cli, s, err := connect(cfg, append([]Option{forStubs}, opts...))
+	cli, c, err := connect(cfg, append([]Option{forStubs}, opts...))
 	if err != nil {
 		cancel()
 		return nil, err
 	}
-	s.pool.OnClose(cancel) // ends clientv3's auto-sync
+	c.pool.OnClose(cancel) // ends clientv3's auto-sync
 	return cli.ActiveConnection(), nil
 }

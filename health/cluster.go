@@ -1,6 +1,10 @@
 package health
 
-import "time"
+import (
+	"time"
+
+	"github.com/outrigger/outrigger/internal/timing"
+)
 
 // clusterChoice is which cluster the client serves: that of most of its endpoints.
 type clusterChoice struct {
@@ -37,7 +41,7 @@ func (c *machine) chooseCluster(now time.Time) {
 	voters := c.voters()
 	var tied bool
 	for _, m := range c.members {
-		if m.hearsay {
+		if m.advertised {
 			continue
 		}
 		if !m.voted {
@@ -47,7 +51,8 @@ func (c *machine) chooseCluster(now time.Time) {
 			continue
 		}
 		// A sole endpoint may be a load balancer with one wiped member behind it.
-		if c.cluster.decided && m.ClusterID == c.cluster.id || c.cluster.id != 0 && voters == 1 && m.streak < soleStreak {
+		unconfirmed := c.cluster.id != 0 && voters == 1 && m.streak < soleEndpointVotes
+		if unconfirmed || c.cluster.decided && m.ClusterID == c.cluster.id {
 			incumbentVotes++
 		}
 		switch votes := c.votesFor(m.ClusterID); {
@@ -57,7 +62,8 @@ func (c *machine) chooseCluster(now time.Time) {
 			tied = true
 		}
 	}
-	if bestVotes == 0 || tied || c.cluster.decided && (best == c.cluster.id || best == 0) {
+	unchanged := c.cluster.decided && (best == c.cluster.id || best == 0)
+	if bestVotes == 0 || tied || unchanged {
 		return
 	}
 	majority := 2*bestVotes > voters && (voters > 1 || incumbentVotes == 0)
@@ -65,7 +71,8 @@ func (c *machine) chooseCluster(now time.Time) {
 	unopposed := c.cluster.id == 0 || incumbentVotes == 0 && bestVotes > 1
 	if majority || unopposed && (awaited == 0 || c.waitedForVotes(now, best)) {
 		if c.cluster.id != 0 {
-			c.term, c.leader, c.leaderUnsure, c.cluster.moved = 0, 0, now, true
+			c.forgetLeader(now, 0)
+			c.cluster.moved = true
 		}
 		c.cluster.id, c.cluster.decided = best, true
 	}
@@ -74,32 +81,28 @@ func (c *machine) chooseCluster(now time.Time) {
 // waitedForVotes reports whether the endpoints that stay silent need not be waited for.
 // They must be if the cluster that has answered is too small to own them, as a wiped member is.
 func (c *machine) waitedForVotes(now time.Time, id uint64) bool {
-	if !c.reached(now, c.cluster.firstVote.Add(clusterVoteWait/2)) {
+	if !c.reached(now, c.cluster.firstVote.Add(timing.ClusterVote/2)) {
 		return false
 	}
 	var mayOwnAll bool
 	for _, m := range c.members {
-		if m.identified && !m.hearsay && m.ClusterID == id {
+		if m.identified && !m.advertised && m.ClusterID == id {
 			m.sizeWanted = true
 			// A wiped member has no auth, so one that denies its member list is not wiped.
 			mayOwnAll = mayOwnAll || m.list.last == success && (m.clusterSize == 0 || m.clusterSize >= c.voters())
 		}
 	}
-	return mayOwnAll && c.reached(now, c.cluster.firstVote.Add(clusterVoteWait))
+	return mayOwnAll && c.reached(now, c.cluster.firstVote.Add(timing.ClusterVote))
 }
 
-// clusterVoteWait is how long a new client waits for endpoints that stay silent
-// before it trusts the minority that has answered.
-const clusterVoteWait = 200 * time.Millisecond
-
-// soleStreak is how many connections in a row a sole endpoint must answer for a new cluster.
+// soleEndpointVotes is how many connections in a row a sole endpoint must answer for a new cluster.
 // A balancer that picks at random among three hits a wiped member so often twice in a million tries.
-const soleStreak = 12
+const soleEndpointVotes = 12
 
 // voters counts the endpoints that were given, or have been healthy.
 func (c *machine) voters() (n int) {
 	for _, m := range c.members {
-		if !m.hearsay {
+		if !m.advertised {
 			n++
 		}
 	}
@@ -121,7 +124,7 @@ func (c *machine) learnCluster(m *member, id uint64) {
 
 func (c *machine) votesFor(id uint64) (votes int) {
 	for _, m := range c.members {
-		if m.voted && !m.hearsay && m.ClusterID == id {
+		if m.voted && !m.advertised && m.ClusterID == id {
 			votes++
 		}
 	}

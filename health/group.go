@@ -4,15 +4,8 @@ import (
 	"context"
 	"sync"
 	"time"
-)
 
-const (
-	// ownProbeInterval is about how long a monitor goes by others' probes, which say
-	// nothing of its own connection.
-	ownProbeInterval = 12 * time.Second
-	// sharedPatience is the least time that a shared probe gets. When one is overdue,
-	// every monitor looks for itself, and a hiccup must not set that off.
-	sharedPatience = 150 * time.Millisecond
+	"github.com/outrigger/outrigger/internal/timing"
 )
 
 // Group lets the monitors of one process share the probes that they send for the sake
@@ -41,7 +34,7 @@ type sharedProbe struct {
 func (g *Group) read(ctx context.Context, key groupKey, own bool, patience time.Duration, send func() report) report {
 	g.mu.Lock()
 	probe := g.latest[key]
-	if own || probe == nil || time.Since(probe.sent) >= streamInterval/2 {
+	if own || probe == nil || time.Since(probe.sent) >= timing.StreamProbe/2 {
 		probe = g.begin(key)
 		g.mu.Unlock()
 		probe.report = send()
@@ -67,7 +60,7 @@ func (g *Group) begin(key groupKey) *sharedProbe {
 		g.latest = map[groupKey]*sharedProbe{}
 	}
 	for other, probe := range g.latest {
-		if time.Since(probe.sent) > probeTimeout {
+		if time.Since(probe.sent) > timing.ProbeTimeout {
 			delete(g.latest, other)
 		}
 	}

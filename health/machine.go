@@ -3,40 +3,9 @@ package health
 import (
 	"slices"
 	"time"
-)
 
-const (
-	// overdueFloor is the least time that any call gets to answer.
-	overdueFloor = 25 * time.Millisecond
-	// graceFloor is the least time that a suspect gets after a rival has answered.
-	graceFloor = 200 * time.Millisecond
-	// stalledAfter and lostAfter grade a doubt that no member resolves.
-	stalledAfter = 250 * time.Millisecond
-	lostAfter    = 4 * time.Second
-	// A suspect that answers lateAfter behind a rival was late, though not for long enough to be
-	// out. So is it after maxLate such times, each within lateWindow of the last. The member that takes
-	// the writes is out at the first, since writes cannot be hedged.
-	lateAfter  = 100 * time.Millisecond
-	lateWindow = 3 * time.Second
-	maxLate    = 3
-
-	// A member that is out returns after a run of prompt proofs that lasts
-	// firstProbation. One that fails again within relapseWindow needs a run of
-	// relapseProbation, doubled at each further relapse.
-	firstProbation   = 300 * time.Millisecond
-	lateProbation    = 1500 * time.Millisecond
-	relapseWindow    = 5 * time.Second
-	relapseProbation = 4 * time.Second
-	maxProbation     = 32 * time.Second
-
-	// Each false alarm doubles the wait between a doubt and its probes, so that a
-	// jittery cluster is not probed for every hiccup.
-	maxSlack      = 50 * time.Millisecond
-	slackHalfLife = 15 * time.Second
-	// maxProbePatience bounds the time that a probe gets because the last ones were all slow.
-	maxProbePatience = 2 * time.Second
-	// excuseLasts is how long a member's errors are not held against it once disproved.
-	excuseLasts = 5 * time.Second
+	"github.com/outrigger/outrigger/internal/backoff"
+	"github.com/outrigger/outrigger/internal/evidence"
 )
 
 // machine holds the rules. Evidence and the time go in through its methods;
@@ -63,8 +32,8 @@ type machine struct {
 	// queueing and lagging are how much later than usual any answer may come, for the client's own load and pauses.
 	queueing, lagging time.Duration
 
-	slack      time.Duration
-	slackGrown time.Time
+	// probeDelay is the wait between a doubt and its probes, which false alarms lengthen.
+	probeDelay backoff.Decaying
 
 	// wake is the earliest time at which advance has more to do.
 	wake time.Time
@@ -79,25 +48,25 @@ type member struct {
 	identified bool
 	// voted is whether it ever was, so that ClusterID counts even if it is 0.
 	voted bool
-	// hearsay endpoints have no vote.
-	hearsay bool
+	// advertised endpoints came from the members and not from the user, and have no vote.
+	advertised bool
 	// streak counts the connections in a row that answered for ClusterID.
 	streak int
 	// clusterSize is how many members it lists, or 0 if it does not tell. It is asked only if sizeWanted.
 	clusterSize int
 	sizeWanted  bool
-	// roving is set once two connections have led to different members.
-	roving bool
-	// connectedAt, dialed and fruitless time the dials in search of a better member.
+	// loadBalanced is set once two connections have led to different members.
+	loadBalanced bool
+	// connectedAt, dialed and failedRedials time the dials in search of a better member.
 	connectedAt, dialed time.Time
-	fruitless           int
+	failedRedials       int
 	// racing is set while there may be spare connections.
 	racing bool
 	// dead is when the connection was found to deliver nothing, or zero.
 	dead time.Time
-	flow flow
+	flow evidence.Flow
 	// backlog is that of its read probe.
-	backlog backlog
+	backlog evidence.Backlog
 
 	learner    bool
 	leaderless bool
@@ -107,13 +76,13 @@ type member struct {
 
 	// proven is when the latest request that proved quorum was sent, and readProven the latest such read.
 	proven, readProven time.Time
-	// late counts the recent doubts in which it answered well behind a rival, the last at lateAt.
+	// late counts the recent doubts in which it answered well behind a peer, the last at lateAt.
 	late   int
 	lateAt time.Time
 	// answered is when the latest answer of any kind arrived.
 	answered time.Time
-	// excused is when a proof last showed that an error was not the member's fault.
-	excused time.Time
+	// disproved is when a proof last showed that an error was not the member's fault.
+	disproved time.Time
 	// wanted asks for proof by a request sent at or after this time.
 	wanted time.Time
 	// statusWanted asks the same of the status probe.
@@ -124,39 +93,41 @@ type member struct {
 	status probeTrack
 	ping   probeTrack
 	list   probeTrack
-	// imitation is the probe for the sake of a detour.
-	imitation probeTrack
-	detours   []*detour
-	parole    parole
+	// padded is the probe that can end an avoidance.
+	padded     probeTrack
+	avoidances []*avoidance
+	ejection   ejection
 }
 
 // doubt is an open question about a member. Its zero value is no doubt.
 type doubt struct {
 	raised time.Time
-	// owed is the earliest send time of a request whose success would settle it.
+	// owed is the earliest send time of a request whose success would clear it.
 	owed time.Time
-	// probed is when the first probe went out, and rivaled when another member first proved quorum.
-	probed, rivaled time.Time
+	// probed is when the first probe went out, and peerProved when another member first proved quorum.
+	probed, peerProved time.Time
 	// probeAt holds the probes back after false alarms.
 	probeAt time.Time
 	// routine doubts, about a new connection, say nothing about the leader.
 	routine bool
 	// failure marks a doubt raised by an error, not by silence.
 	failure bool
-	// ofReads marks a doubt that only a read settles, and ofWriter one about the member that took the writes.
+	// ofReads marks a doubt that only a read clears, and ofWriter one about the member that took the writes.
 	ofReads, ofWriter bool
 }
 
-// parole is a member's way back after an ejection.
-type parole struct {
-	// serving is true from an ejection until the return. It outlives a reconnection.
-	serving bool
-	length  time.Duration
-	// promptSince starts the current run of prompt proofs, and late counts tardy ones.
+// ejection is a member's time out, and its way back.
+type ejection struct {
+	active bool
+	// recovery is how long a run of prompt proofs must last to end it.
+	recovery time.Duration
+	// promptSince starts the current run, and late counts the tardy proofs.
 	promptSince time.Time
 	late        int
-	returned    time.Time
+	ended       time.Time
 }
+
+func (e *ejection) interrupt() { e.promptSince = time.Time{} }
 
 func newMachine(now time.Time) *machine {
 	return &machine{started: now, unproven: now, jitter: func(d time.Duration) time.Duration { return d }}
@@ -180,13 +151,13 @@ func (c *machine) advance(now time.Time) []order {
 	for _, m := range c.members {
 		progress := now
 		if m.read.inFlight {
-			progress = latest(m.read.sent, m.proven, m.flow.large)
+			progress = evidence.Latest(m.read.sent, m.proven, m.flow.Large)
 		}
-		m.backlog.update(c.queueing, progress)
-		c.acquit(now, m)
+		m.backlog.Update(c.queueing, progress)
+		c.applyAnswers(now, m)
 	}
 	for _, m := range c.members {
-		c.convict(now, m)
+		c.compareWithPeers(now, m)
 	}
 	c.gradeQuorum(now)
 	c.chooseWriter()
@@ -194,7 +165,7 @@ func (c *machine) advance(now time.Time) []order {
 }
 
 // allowance is how much later than usual m's answers may come.
-func (c *machine) allowance(m *member) time.Duration { return m.backlog.queueing + c.lagging }
+func (c *machine) allowance(m *member) time.Duration { return m.backlog.Queueing + c.lagging }
 
 // reached reports whether t has come, and otherwise books a wake-up for it.
 func (c *machine) reached(now, t time.Time) bool {
@@ -234,7 +205,7 @@ func (c *machine) snapshot() Snapshot {
 			public.Reason = deadReason
 		}
 		if avoided := m.avoided(); m.State == Healthy && len(avoided) > 0 {
-			public.Reason = "has left a call of " + avoided[0].Method + " unanswered"
+			public.Reason = "has left a call of " + avoided[0].Method.Name + " unanswered"
 		}
 		s.Members = append(s.Members, public)
 	}
@@ -255,14 +226,8 @@ func (c *machine) role(m *member) Role {
 }
 
 func (c *machine) answering(m *member) bool {
-	return m.connected && m.identified && c.belongs(m) && m.State != Silent && !m.answered.Before(m.doubt.raised)
+	return m.known() && c.belongs(m) && m.State != Silent && !m.answered.Before(m.doubt.raised)
 }
 
-func latest(first time.Time, others ...time.Time) time.Time {
-	for _, t := range others {
-		if t.After(first) {
-			first = t
-		}
-	}
-	return first
-}
+// known reports whether the member has a connection, and has said on it who it is.
+func (m *member) known() bool { return m.connected && m.identified }

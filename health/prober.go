@@ -4,16 +4,21 @@ import (
 	"context"
 	"errors"
 	"io"
-	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
+
+	"github.com/outrigger/outrigger/internal/evidence"
+	"github.com/outrigger/outrigger/internal/rpc"
+	"github.com/outrigger/outrigger/internal/timing"
+	"github.com/outrigger/outrigger/internal/wait"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	"go.etcd.io/etcd/api/v3/version"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
+
 	healthpb "google.golang.org/grpc/health/grpc_health_v1"
 	"google.golang.org/grpc/metadata"
 	"google.golang.org/grpc/status"
@@ -21,22 +26,14 @@ import (
 	"google.golang.org/protobuf/types/known/emptypb"
 )
 
-// ProbeKey is the key that probes read. It need not exist, and the client needs no
-// permission on it.
-const ProbeKey = "outrigger-probe"
-
-// probeTimeout outlasts etcd's own 7 s. A read parked on a member returns the moment
-// that a leader is elected, so there is no need to poll.
-const probeTimeout = 8 * time.Second
-
 // prober sends probes and reads their answers.
 type prober struct {
 	token atomic.Pointer[string]
 }
 
 // send calls left once the probe has a stream.
-func (p *prober) send(ctx context.Context, conn grpc.ClientConnInterface, link *Link, o order, left func(mark)) report {
-	ctx, cancel := context.WithCancel(ctx)
+func (p *prober) send(conn *connection, o order, left func(evidence.Mark)) report {
+	ctx, cancel := context.WithCancel(conn.ctx)
 	defer cancel()
 	md := metadata.Pairs(rpctypes.MetadataClientAPIVersionKey, version.APIVersion)
 	token := p.token.Load()
@@ -51,12 +48,14 @@ func (p *prober) send(ctx context.Context, conn grpc.ClientConnInterface, link *
 		ask = askPing
 	case probeList:
 		ask = askList
-	case probeImitation:
-		ask = o.shape.imitate
+	case probePadded:
+		ask = func(ctx context.Context, conn grpc.ClientConnInterface) (report, error) {
+			return askPadded(ctx, conn, o.shape)
+		}
 	}
-	timed := &probeConn{ClientConnInterface: conn, link: link, left: left, cancel: cancel, sent: mark{at: time.Now()}}
+	timed := &probeConn{connection: conn, left: left, timeOut: cancel, sent: evidence.Mark{At: time.Now()}}
 	r, err := ask(metadata.NewOutgoingContext(ctx, md), timed)
-	r.sent = timed.sent.at
+	r.sent = timed.sent.At
 	if errors.Is(rpctypes.Error(err), rpctypes.ErrInvalidAuthToken) {
 		p.token.CompareAndSwap(token, nil) // the server logs a warning for each use
 	}
@@ -64,21 +63,19 @@ func (p *prober) send(ctx context.Context, conn grpc.ClientConnInterface, link *
 		r.answer = noAnswer
 	}
 	if r.answer != noAnswer {
-		link.answer(r.sent, timed.written)
+		conn.link.Answered(timed.sent, 0)
 	}
 	return r
 }
 
 // probeConn times a probe from when it gets a stream, and while nothing explains its silence.
 type probeConn struct {
-	grpc.ClientConnInterface
-	link   *Link
-	left   func(mark)
-	cancel context.CancelFunc
+	*connection
+	left    func(evidence.Mark)
+	timeOut context.CancelFunc
 
 	started bool
-	sent    mark
-	written int64
+	sent    evidence.Mark
 }
 
 func (c *probeConn) Invoke(ctx context.Context, method string, req, reply any, opts ...grpc.CallOption) error {
@@ -86,39 +83,34 @@ func (c *probeConn) Invoke(ctx context.Context, method string, req, reply any, o
 	if err != nil {
 		return err
 	}
-	sent := c.link.mark(time.Now())
+	sent := c.link.Mark(time.Now())
 	if !c.started {
-		c.started, c.sent, c.written = true, sent, c.link.written.Load()
+		c.started, c.sent = true, sent
 		c.left(sent)
 	}
-	var timeout atomic.Pointer[time.Timer]
-	timeout.Store(time.AfterFunc(probeTimeout, func() {
-		f := c.link.flow()
-		if left := time.Until(f.waitingSince(sent, probeTimeout).Add(probeTimeout)); left > 0 && ctx.Err() == nil {
-			timeout.Load().Reset(left)
-		} else {
-			c.cancel()
+	timeout := wait.Recheck(timing.ProbeTimeout, func() time.Duration {
+		left := time.Until(c.link.Flow().WaitingSince(sent, timing.ProbeTimeout).Add(timing.ProbeTimeout))
+		if left > 0 && ctx.Err() == nil {
+			return left
 		}
-	}))
-	defer timeout.Load().Stop()
+		c.timeOut()
+		return 0
+	})
+	defer timeout.Stop()
 	if err := stream.SendMsg(req); err != nil && err != io.EOF {
 		return err
 	}
 	return stream.RecvMsg(reply)
 }
 
-func canImitate(s Shape) bool {
-	return s.Class.writes() && slices.Contains([]string{pb.KV_Put_FullMethodName, pb.KV_DeleteRange_FullMethodName, pb.KV_Txn_FullMethodName}, s.Method)
-}
-
-// imitate sends a request of the shape that is all padding. etcd refuses such a Put or
+// askPadded sends a request of the shape that is all padding. etcd refuses such a Put or
 // Delete for its empty key, and such a Txn does nothing.
-func (s Shape) imitate(ctx context.Context, conn grpc.ClientConnInterface) (report, error) {
+func askPadded(ctx context.Context, conn grpc.ClientConnInterface, s rpc.Shape) (report, error) {
 	const unusedField = 1000
 	req := &emptypb.Empty{}
 	req.ProtoReflect().SetUnknown(protowire.AppendBytes(protowire.AppendTag(nil, unusedField, protowire.BytesType), make([]byte, s.Size)))
-	err := conn.Invoke(ctx, s.Method, req, &emptypb.Empty{})
-	if code := status.Code(err); code == codes.Unavailable || code == codes.Canceled || code == codes.DeadlineExceeded {
+	err := conn.Invoke(ctx, s.Method.Name, req, &emptypb.Empty{})
+	if !rpc.Answered(err) {
 		return report{answer: refusal, shape: s}, err
 	}
 	return report{answer: success, shape: s}, err
@@ -127,7 +119,7 @@ func (s Shape) imitate(ctx context.Context, conn grpc.ClientConnInterface) (repo
 // askRead needs no privilege: etcd confirms quorum before it checks permissions, so
 // a denial is proof too.
 func askRead(ctx context.Context, conn grpc.ClientConnInterface) (report, error) {
-	resp, err := pb.NewKVClient(conn).Range(ctx, &pb.RangeRequest{Key: []byte(ProbeKey), CountOnly: true})
+	resp, err := pb.NewKVClient(conn).Range(ctx, &pb.RangeRequest{Key: []byte(rpc.ProbeKey), CountOnly: true})
 	switch known := rpctypes.Error(err); {
 	case err == nil || denied(err):
 		return report{answer: success, header: headerOf(resp.GetHeader())}, err
@@ -190,12 +182,10 @@ func askUnprivileged(ctx context.Context, conn grpc.ClientConnInterface) report 
 }
 
 func refusedAsLearner(err error) bool {
-	return err != nil && rpctypes.ErrorDesc(err) == rpctypes.ErrorDesc(rpctypes.ErrGRPCNotSupportedForLearner)
+	return rpc.Is(err, rpctypes.ErrGRPCNotSupportedForLearner)
 }
 
 func denied(err error) bool {
-	code, known := status.Code(err), rpctypes.Error(err)
-	return code == codes.PermissionDenied || code == codes.Unauthenticated ||
-		errors.Is(known, rpctypes.ErrUserEmpty) || errors.Is(known, rpctypes.ErrAuthOldRevision) ||
-		err != nil && rpctypes.ErrorDesc(err) == "auth: revision in header is old" // before 3.4.19 and 3.5.2
+	code := status.Code(err)
+	return code == codes.PermissionDenied || code == codes.Unauthenticated || err != nil && rpc.RuleFor(err).Action == rpc.LogIn
 }

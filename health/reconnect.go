@@ -1,32 +1,24 @@
 package health
 
-import "time"
+import (
+	"time"
 
-const (
-	// A member that has answered nothing for pingAfter is pinged. If its connection then
-	// delivers no byte for pingTimeout, that is presumed dead.
-	pingAfter   = time.Second
-	pingTimeout = 2 * time.Second
-	// maxRetransmit is the longest that TCP waits before it tries a silent path again.
-	maxRetransmit = 2 * time.Minute
-	// maxRedialWait bounds the wait between dials in search of a better member.
-	maxRedialWait = 10 * time.Second
-	// firstReadWait is how long a member that names a leader gets for the first read. Its peers
-	// may be far away, and one that is cut off stops naming a leader within this time.
-	firstReadWait = 2 * time.Second
+	"github.com/outrigger/outrigger/internal/backoff"
+	"github.com/outrigger/outrigger/internal/evidence"
+	"github.com/outrigger/outrigger/internal/timing"
 )
 
 const deadReason = "stopped answering altogether"
 
 // reconnection says what is to be done about m's connection, if anything.
 func (c *machine) reconnection(now time.Time, m *member) (action, bool) {
-	c.noteDeath(now, m)
+	c.checkLiveness(now, m)
 	switch {
 	case m.State == Healthy:
 		racing := m.racing
 		m.racing = false
 		return dropSpares, racing
-	case !m.dead.IsZero() && c.othersOutlive(now, m):
+	case !m.dead.IsZero() && c.peersOutlive(now, m):
 		m.Silences++
 		c.disconnected(now, m, deadReason)
 		return redial, true
@@ -34,21 +26,21 @@ func (c *machine) reconnection(now time.Time, m *member) (action, bool) {
 		// Nobody is to blame, but TCP's own backoff could keep it dark long after the network has healed.
 		m.racing = true
 		return dialBeside, true
-	case !c.mayFrontOthers(m) || m.read.queued || !c.reached(now, c.redialDue(now, m)):
+	case !c.mayBeLoadBalancer(m) || m.read.queued || !c.reached(now, c.redialDue(now, m)):
 		return 0, false
 	}
-	m.fruitless++
+	m.failedRedials++
 	m.dialed = now
 	if !m.identified || c.belongs(m) {
 		m.racing = true
 		return dialBeside, true
 	}
-	m.connected, m.parole.promptSince = false, time.Time{}
+	m.leaveConnection()
 	return redial, true
 }
 
-func (c *machine) noteDeath(now time.Time, m *member) {
-	heard := latest(m.answered, m.flow.heard, m.flow.receivingUntil())
+func (c *machine) checkLiveness(now time.Time, m *member) {
+	heard := evidence.Latest(m.answered, m.flow.Heard, m.flow.ReceivingUntil())
 	switch {
 	case m.State == Healthy || heard.After(m.dead) && !m.dead.IsZero():
 		m.dead = time.Time{}
@@ -57,7 +49,7 @@ func (c *machine) noteDeath(now time.Time, m *member) {
 		if c.streamsStuck(now, m) {
 			m.dead = now
 		}
-	case c.reached(now, latest(m.ping.left.at, heard).Add(pingTimeout+2*m.Latency+m.flow.sending+c.allowance(m))):
+	case c.reached(now, evidence.Latest(m.ping.left.At, heard).Add(timing.PingTimeout+2*m.Latency+m.flow.Sending+c.allowance(m))):
 		m.dead = now
 	}
 }
@@ -65,38 +57,39 @@ func (c *machine) noteDeath(now time.Time, m *member) {
 // streamsStuck reports whether probes have waited for a stream, with no byte arriving, for
 // longer than a live member takes over the calls that hold them all.
 func (c *machine) streamsStuck(now time.Time, m *member) bool {
-	return c.reached(now, latest(m.read.sent, m.flow.heard).Add(probeTimeout+m.flow.sending+c.allowance(m)))
+	return c.reached(now, evidence.Latest(m.read.sent, m.flow.Heard).Add(timing.ProbeTimeout+m.flow.Sending+c.allowance(m)))
 }
 
-// othersOutlive reports whether another member has proven quorum since m's connection was
+// peersOutlive reports whether another member has proven quorum since m's connection was
 // found dead. After an outage of them all, m first gets as long again for TCP to resume.
-func (c *machine) othersOutlive(now time.Time, m *member) bool {
-	return c.quorum == Proven && !c.rivalProof(m).Before(m.dead) && c.reached(now, c.regained.Add(min(c.regained.Sub(c.unproven), maxRetransmit)))
+func (c *machine) peersOutlive(now time.Time, m *member) bool {
+	return c.quorum == Proven && !c.peerProof(m).Before(m.dead) && c.reached(now, c.regained.Add(min(c.regained.Sub(c.unproven), timing.MaxRetransmit)))
 }
 
-// mayFrontOthers reports whether a new connection to the endpoint might reach another
+// mayBeLoadBalancer reports whether a new connection to the endpoint might reach another
 // member. With fewer than three endpoints, a load balancer is likely.
-func (c *machine) mayFrontOthers(m *member) bool {
-	recovering := !m.parole.promptSince.IsZero()
-	return !recovering && (m.roving || !m.hearsay && c.voters() < 3 && !c.anyHealthy())
+func (c *machine) mayBeLoadBalancer(m *member) bool {
+	recovering := !m.ejection.promptSince.IsZero()
+	likely := !m.advertised && c.voters() < 3 && !c.anyHealthy()
+	return !recovering && (m.loadBalanced || likely)
 }
 
 // redialDue recedes after a few tries, since the endpoint may be one member after all.
 func (c *machine) redialDue(now time.Time, m *member) time.Time {
-	since, wait := latest(m.connectedAt, m.doubt.raised, m.dialed), graceFloor+4*m.patience
+	since, wait := evidence.Latest(m.connectedAt, m.doubt.raised, m.dialed), timing.MinGrace+4*m.patience
 	switch {
-	case m.State == Foreign && m.fruitless < soleStreak:
+	case m.State == Foreign && m.failedRedials < soleEndpointVotes:
 		return since.Add(wait) // each connection is a vote on whether the cluster was restored
 	case m.proven.IsZero() && m.identified && !m.leaderless && c.belongs(m):
-		wait = max(wait, firstReadWait)
+		wait = max(wait, timing.FirstRead)
 	}
-	return since.Add(min(wait<<min(max(m.fruitless-2, 0), 6), maxRedialWait) + c.excuse(now, m, since))
+	return since.Add(backoff.Delay(wait, timing.MaxRedial, m.failedRedials-2) + c.ownDelay(now, m, since))
 }
 
 // silenceLeft is how long the calls on a dead connection get once a new one has been made.
-func (*machine) silenceLeft(now time.Time, m *member) time.Duration {
+func (m *member) silenceLeft(now time.Time) time.Duration {
 	if m.dead.IsZero() {
-		return notDead
+		return evidence.NotDead
 	}
-	return min(max(now.Sub(m.doubt.raised), pingAfter+pingTimeout), maxRetransmit)
+	return min(max(now.Sub(m.doubt.raised), timing.PingAfter+timing.PingTimeout), timing.MaxRetransmit)
 }

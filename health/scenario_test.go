@@ -12,6 +12,8 @@ import (
 	"time"
 
 	"github.com/stretchr/testify/require"
+
+	"github.com/outrigger/outrigger/internal/timing"
 )
 
 // TestScenarios plays the scripts in testdata, which are the specification of the
@@ -105,8 +107,8 @@ func (n *node) apply(verb string) bool {
 		n.cluster, n.wiped = 2, true
 	case "own-cluster":
 		n.cluster = 1
-	case "hearsay":
-		n.hearsay = true
+	case "advertised":
+		n.advertised = true
 	case "forget": // the endpoint is replaced by a new one
 		*n.member = member{Endpoint: n.name}
 	case "stream":
@@ -156,7 +158,7 @@ func TestRandomFaultsKeepTheInvariants(t *testing.T) {
 		for _, n := range s.nodes {
 			n.apply("heal")
 		}
-		s.run(maxProbation + 3*time.Second)
+		s.run(timing.MaxAvoidance + 3*time.Second)
 		for _, n := range s.nodes {
 			require.Equal(t, Healthy, n.State, "seed %d: %v", seed, s.machine.snapshot())
 		}

@@ -3,20 +3,11 @@ package health
 import (
 	"slices"
 	"time"
-)
 
-const (
-	// streamInterval is how stale the proof of a member that carries streams may get.
-	streamInterval = 450 * time.Millisecond
-	// probationInterval paces the probes of a member that is proving itself. With the
-	// time that each may take, it leaves no room for a stall that would eject it again.
-	probationInterval = 75 * time.Millisecond
-	// statusInterval paces the local questions to a member that proves nothing.
-	statusInterval = time.Second
-	// bystanderInterval paces the probes of learners and foreign endpoints.
-	bystanderInterval = 5 * time.Second
-	// maxProbeBackoff bounds the wait after probes that fail at once.
-	maxProbeBackoff = time.Second
+	"github.com/outrigger/outrigger/internal/backoff"
+	"github.com/outrigger/outrigger/internal/evidence"
+	"github.com/outrigger/outrigger/internal/rpc"
+	"github.com/outrigger/outrigger/internal/timing"
 )
 
 // action is something that the machine needs done.
@@ -31,9 +22,9 @@ const (
 	probePing
 	// probeList asks how many members the cluster has.
 	probeList
-	// probeImitation is a request of a detour's shape that etcd does nothing with.
-	probeImitation
-	// redial, dialBeside and dropSpares are the methods of a [Dialer].
+	// probePadded is a request of an avoided shape that etcd does nothing with.
+	probePadded
+	// redial, dialBeside and dropSpares are the methods of an [evidence.Dialer].
 	redial
 	dialBeside
 	dropSpares
@@ -42,12 +33,12 @@ const (
 type order struct {
 	member *member
 	action action
-	// shape is that of an imitation.
-	shape Shape
+	// shape is that of a padded probe.
+	shape rpc.Shape
 }
 
 func (m *member) track(a action) *probeTrack {
-	return [...]*probeTrack{&m.read, &m.status, &m.ping, &m.list, &m.imitation}[a]
+	return [...]*probeTrack{&m.read, &m.status, &m.ping, &m.list, &m.padded}[a]
 }
 
 // probeTrack follows one kind of probe on one connection. It times the latest.
@@ -58,7 +49,7 @@ type probeTrack struct {
 	last             answer
 	// queued probes have yet to get a stream, and so say nothing. left is when the others did.
 	queued bool
-	left   mark
+	left   evidence.Mark
 	// repeats counts the probes in a row that were superseded.
 	repeats int
 	// took is how long the latest successful probe took.
@@ -71,16 +62,18 @@ type probeTrack struct {
 }
 
 func (p *probeTrack) start(now time.Time) {
-	if p.repeats++; !p.inFlight {
+	p.repeats++
+	if !p.inFlight {
 		p.repeats = 0
 	}
 	p.inFlight, p.shared, p.sent, p.pause, p.leader = true, false, now, 0, 0
-	p.queued, p.left = false, mark{at: now}
+	p.queued, p.left = false, evidence.Mark{At: now}
 }
 
 func (p *probeTrack) finish(now time.Time, a answer) {
 	p.inFlight, p.queued, p.done, p.last = false, false, now, a
-	if p.failures++; a == success {
+	p.failures++
+	if a == success {
 		p.failures, p.took = 0, now.Sub(p.sent)
 	}
 }
@@ -102,31 +95,31 @@ func (c *machine) orders(now time.Time) (orders []order) {
 				continue
 			}
 		}
-		send := func(a action, shape Shape) {
+		send := func(a action, shape rpc.Shape) {
 			m.track(a).start(now)
 			orders = append(orders, order{m, a, shape})
 		}
-		if c.free(now, m, &m.read) && c.wantsRead(now, m) && c.rested(now, &m.read) {
-			send(probeRead, Shape{})
+		if c.free(now, m, &m.read) && c.wantsRead(now, m) && c.backedOff(now, &m.read) {
+			send(probeRead, rpc.Shape{})
 		}
-		if m.read.inFlight && m.onTrial() && m.doubt.probed.IsZero() {
+		if m.read.inFlight && m.owesProof() && m.doubt.probed.IsZero() {
 			m.doubt.probed = now
 		}
-		if c.free(now, m, &m.status) && c.wantsStatus(now, m) && c.rested(now, &m.status) {
-			send(probeStatus, Shape{})
+		if c.free(now, m, &m.status) && c.wantsStatus(now, m) && c.backedOff(now, &m.status) {
+			send(probeStatus, rpc.Shape{})
 		}
-		if m.sizeWanted && !m.list.inFlight && m.list.last != success && c.rested(now, &m.list) {
-			send(probeList, Shape{})
+		if m.sizeWanted && !m.list.inFlight && m.list.last != success && c.backedOff(now, &m.list) {
+			send(probeList, rpc.Shape{})
 		}
 		if !m.ping.inFlight && c.wantsPing(now, m) {
-			send(probePing, Shape{})
+			send(probePing, rpc.Shape{})
 		}
-		if d := c.reviewDetours(now, m); d != nil && m.State == Healthy && !m.imitation.inFlight && c.rested(now, &m.imitation) {
-			send(probeImitation, d.shape)
+		if d := c.reviewAvoidances(now, m); d != nil && m.State == Healthy && !m.padded.inFlight && c.backedOff(now, &m.padded) {
+			send(probePadded, d.shape)
 		}
 	}
 	if len(orders) > 0 {
-		c.reached(now, now.Add(overdueFloor)) // to time what has just gone out
+		c.reached(now, now.Add(timing.MinOverdue)) // to time what has just gone out
 	}
 	return orders
 }
@@ -142,12 +135,12 @@ func (c *machine) free(now time.Time, m *member, p *probeTrack) bool {
 	case p.queued || p.shared:
 		return false
 	case m.Proxy:
-	case c.mayFrontOthers(m) && m.flow.heard.After(p.left.at):
-		wait = max(2*wait, graceFloor)
+	case c.mayBeLoadBalancer(m) && m.flow.Heard.After(p.left.At):
+		wait = max(2*wait, timing.MinGrace)
 	default:
 		return false
 	}
-	return c.reached(now, c.waitingSince(now, m, p).Add(wait<<min(max(p.repeats-1, 0), 8)+c.allowance(m)))
+	return c.reached(now, c.waitingSince(now, m, p).Add(backoff.Delay(wait, 256*wait, p.repeats-1)+c.allowance(m)))
 }
 
 // waitingSince is the time from which silence counts against the probe in flight.
@@ -155,27 +148,27 @@ func (*machine) waitingSince(now time.Time, m *member, p *probeTrack) time.Time 
 	if p.queued {
 		return now
 	}
-	return m.flow.waitingSince(p.left, m.patience)
+	return m.flow.WaitingSince(p.left, m.patience)
 }
 
-// excuse is how much of the time from since that m's read probe has waited is the client's own doing.
-func (c *machine) excuse(now time.Time, m *member, since time.Time) time.Duration {
-	excuse := c.allowance(m)
+// ownDelay is how much of the time from since that m's read probe has waited is the client's own doing.
+func (c *machine) ownDelay(now time.Time, m *member, since time.Time) time.Duration {
+	ownDelay := c.allowance(m)
 	if p := &m.read; p.inFlight {
-		excuse += max(c.waitingSince(now, m, p).Sub(latest(since, p.sent)), 0)
-		if !m.flow.overtaken(p.left, m.patience) {
-			excuse += m.flow.sending
+		ownDelay += max(c.waitingSince(now, m, p).Sub(evidence.Latest(since, p.sent)), 0)
+		if !m.flow.Overtaken(p.left, m.patience) {
+			ownDelay += m.flow.Sending
 		}
 	}
-	return excuse
+	return ownDelay
 }
 
-// rested backs off after failed probes. News of a new leader is worth one at once.
-func (c *machine) rested(now time.Time, p *probeTrack) bool {
+// backedOff backs off after failed probes. News of a new leader is worth one at once.
+func (c *machine) backedOff(now time.Time, p *probeTrack) bool {
 	if p.failures == 0 || p.last == newLeader && p.failures < 4 {
 		return true
 	}
-	return c.paused(now, p, min(overdueFloor<<min(p.failures-1, 8), maxProbeBackoff))
+	return c.paused(now, p, backoff.Delay(timing.MinOverdue, timing.MaxProbeBackoff, p.failures-1))
 }
 
 func (c *machine) paused(now time.Time, p *probeTrack, wait time.Duration) bool {
@@ -192,45 +185,45 @@ func (c *machine) wantsRead(now time.Time, m *member) bool {
 	case m.State == Foreign:
 		return false
 	case m.State == Learner:
-		return c.bystanderDue(now, &m.read)
+		return c.unusedDue(now, &m.read)
 	case m.read.last == success && !m.read.inFlight && !m.proof(m.doubt).Before(m.doubt.owed):
-		// It has proof, and waits out its probation or the choice of a cluster.
-		return c.paused(now, &m.read, probationInterval)
+		// It has proof, and waits out its recovery or the choice of a cluster.
+		return c.paused(now, &m.read, timing.RecoveryProbe)
 	}
 	return c.reached(now, m.doubt.probeAt)
 }
 
-// bystanderDue is slow, to keep a quiet client quiet, unless calls have nowhere else to go.
-func (c *machine) bystanderDue(now time.Time, p *probeTrack) bool {
+// unusedDue is slow, to keep a quiet client quiet, unless calls have nowhere else to go.
+func (c *machine) unusedDue(now time.Time, p *probeTrack) bool {
 	if c.quorum >= Stalled {
-		return c.paused(now, p, statusInterval)
+		return c.paused(now, p, timing.StatusProbe)
 	}
-	return c.reached(now, p.done.Add(bystanderInterval))
+	return c.reached(now, p.done.Add(timing.UnusedProbe))
 }
 
 // wantsProof says whether a healthy member is to be probed: on request, for the
-// sake of its streams, or as the rival of one in doubt.
+// sake of its streams, or as the peer of one in doubt.
 func (c *machine) wantsProof(now time.Time, m *member) bool {
-	if m.proven.Before(m.wanted) ||
-		m.streams > 0 && c.reached(now, m.proven.Add(streamInterval)) ||
-		c.idleInterval > 0 && c.reached(now, m.proven.Add(c.idleInterval)) {
+	olderThan := func(interval time.Duration) bool { return c.reached(now, m.proven.Add(interval)) }
+	due := m.streams > 0 && olderThan(timing.StreamProbe) || c.idleInterval > 0 && olderThan(c.idleInterval)
+	if due || m.proven.Before(m.wanted) {
 		return true
 	}
 	for _, other := range c.members {
-		if !other.dead.IsZero() && c.rivalProof(other).Before(other.dead) {
+		if !other.dead.IsZero() && c.peerProof(other).Before(other.dead) {
 			return true
 		}
-		if c.unsettled(other) && c.reached(now, other.doubt.probeAt) {
+		if c.mayDoubtLeader(other) && c.reached(now, other.doubt.probeAt) {
 			return true
 		}
-		if !other.onTrial() {
+		if !other.owesProof() {
 			continue
 		}
-		rival := c.rivalProof(other)
-		if other.doubt.rivaled.IsZero() && c.reached(now, other.doubt.raised.Add(stalledAfter)) && rival.Before(other.doubt.raised) {
+		peer := c.peerProof(other)
+		if other.doubt.peerProved.IsZero() && c.reached(now, other.doubt.raised.Add(timing.QuorumStalled)) && peer.Before(other.doubt.raised) {
 			return true
 		}
-		if due, ok := c.verdictDue(now, other); ok && c.reached(now, due) && rival.Before(due) {
+		if due, ok := c.verdictDue(now, other); ok && c.reached(now, due) && peer.Before(due) {
 			return true
 		}
 	}
@@ -239,8 +232,8 @@ func (c *machine) wantsProof(now time.Time, m *member) bool {
 
 // routine reports whether a probe of m is only for the sake of its streams, with no doubt about anyone.
 func (c *machine) routine(m *member) bool {
-	return m.State == Healthy && m.streams > 0 && c.quorum == Proven && !m.proven.Before(m.wanted) &&
-		!slices.ContainsFunc(c.members, (*member).onTrial)
+	noDoubt := c.quorum == Proven && !slices.ContainsFunc(c.members, (*member).owesProof)
+	return noDoubt && m.State == Healthy && m.streams > 0 && !m.proven.Before(m.wanted)
 }
 
 func (c *machine) wantsStatus(now time.Time, m *member) bool {
@@ -251,25 +244,25 @@ func (c *machine) wantsStatus(now time.Time, m *member) bool {
 		if m != c.writer || c.leaderUnsure.IsZero() {
 			return false
 		}
-		return m.status.sent.Before(c.leaderUnsure) || c.paused(now, &m.status, max(probationInterval, now.Sub(c.leaderUnsure)/2))
+		return m.status.sent.Before(c.leaderUnsure) || c.paused(now, &m.status, max(timing.RecoveryProbe, now.Sub(c.leaderUnsure)/2))
 	case m.State == Foreign:
-		return c.bystanderDue(now, &m.status)
+		return c.unusedDue(now, &m.status)
 	case m.State == Learner || m.read.last == success && !m.read.inFlight:
 		return false
-	case m.onTrial() && m.status.sent.Before(m.doubt.raised):
+	case m.owesProof() && m.status.sent.Before(m.doubt.raised):
 		// The answer only names the cause, so a hiccup is not worth the question.
-		return !m.doubt.probed.IsZero() && c.reached(now, m.doubt.probed.Add(graceFloor/2))
+		return !m.doubt.probed.IsZero() && c.reached(now, m.doubt.probed.Add(timing.MinGrace/2))
 	}
-	return c.reached(now, m.read.sent.Add(graceFloor/2)) && c.paused(now, &m.status, statusInterval)
+	return c.reached(now, m.read.sent.Add(timing.MinGrace/2)) && c.paused(now, &m.status, timing.StatusProbe)
 }
 
 func (c *machine) wantsPing(now time.Time, m *member) bool {
 	// Only a later request can show that a probe is not behind the bytes that keep arriving.
-	if p := &m.read; p.inFlight && !p.queued && !p.shared && m.flow.received-p.left.received >= fewBytes/4 {
-		if due := p.left.at.Add(m.patience); m.ping.sent.Before(due) && !m.flow.overtaken(p.left, m.patience) && c.reached(now, due.Add(c.allowance(m))) {
+	if p := &m.read; p.inFlight && !p.queued && !p.shared && m.flow.Received-p.left.Received >= evidence.FewBytes/4 {
+		if due := p.left.At.Add(m.patience); m.ping.sent.Before(due) && !m.flow.Overtaken(p.left, m.patience) && c.reached(now, due.Add(c.allowance(m))) {
 			return true
 		}
 	}
 	return m.State != Healthy && (m.status.inFlight || m.read.inFlight) &&
-		c.reached(now, latest(m.answered, m.ping.done, m.doubt.raised, m.doubt.owed, m.flow.receivingUntil()).Add(pingAfter))
+		c.reached(now, evidence.Latest(m.answered, m.ping.done, m.doubt.raised, m.doubt.owed, m.flow.ReceivingUntil()).Add(timing.PingAfter))
 }

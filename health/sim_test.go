@@ -3,6 +3,9 @@ package health
 import (
 	"slices"
 	"time"
+
+	"github.com/outrigger/outrigger/internal/evidence"
+	"github.com/outrigger/outrigger/internal/timing"
 )
 
 // sim runs the machine against simulated members, in steps of one millisecond.
@@ -33,7 +36,7 @@ type node struct {
 	name        string
 	id, cluster uint64
 	roundTrip   time.Duration
-	latency     latency
+	latency     evidence.Latency
 
 	down, frozen, isolated, defragmenting, learner, statusDenied, wiped bool
 	// blackholed members serve their peers, and readsHang ones all but linearizable reads.
@@ -44,8 +47,8 @@ type node struct {
 }
 
 func (n *node) observe(took, ceiling time.Duration) {
-	n.latency.observe(took, ceiling)
-	n.Latency, n.patience = n.latency.usual(), n.latency.limit()
+	n.latency.Observe(took, ceiling)
+	n.Latency, n.patience = n.latency.Usual(), n.latency.Limit()
 }
 
 type request struct {
@@ -85,7 +88,7 @@ func (s *sim) step() {
 	news := s.connect()
 	s.call()
 	for _, n := range s.nodes {
-		n.flow.owed = n.full && s.callEvery != 0
+		n.flow.Owed = n.full && s.callEvery != 0
 	}
 	s.requests = slices.DeleteFunc(s.requests, func(r *request) bool {
 		done, told := s.deliver(r)
@@ -108,7 +111,7 @@ func (s *sim) step() {
 			s.probes++
 			s.requests = append(s.requests, &request{node: n, sent: s.now, action: o.action})
 			track := n.track(o.action)
-			track.left.received, track.queued = n.flow.received, n.full
+			track.left.Received, track.queued = n.flow.Received, n.full
 		}
 	}
 	s.ejections += max(s.ejected()-ejected, 0)
@@ -136,12 +139,12 @@ func (s *sim) connect() (news bool) {
 			news = true
 		case !n.down && !n.frozen && !n.blackholed && !n.connected:
 			s.machine.connected(s.now, n.member)
-			n.latency.guess(n.roundTrip)
-			n.Latency, n.patience = n.latency.usual(), n.latency.limit()
+			n.latency.Guess(n.roundTrip)
+			n.Latency, n.patience = n.latency.Usual(), n.latency.Limit()
 			news = true
 		case s.now.Before(n.busyUntil) && !n.frozen:
-			n.flow.received += 1000
-			n.flow.heard, n.flow.large = s.now, s.now
+			n.flow.Received += 1000
+			n.flow.Heard, n.flow.Large = s.now, s.now
 		}
 	}
 	return news
@@ -170,7 +173,7 @@ func (s *sim) deliver(r *request) (done, news bool) {
 	case answered && age >= n.roundTrip:
 	case s.now.Before(n.busyUntil) && !n.frozen:
 		return false, false // as package retry and the prober see it, no time has passed
-	case age >= probeTimeout && !n.full:
+	case age >= timing.ProbeTimeout && !n.full:
 		rep = report{answer: noAnswer}
 	case r.call && !r.overdue && age >= n.patience+s.machine.queueing:
 		r.overdue = true
@@ -181,15 +184,15 @@ func (s *sim) deliver(r *request) (done, news bool) {
 	}
 	rep.sent = r.sent
 	if rep.answer != noAnswer {
-		n.flow.heard, n.flow.answered = s.now, latest(n.flow.answered, r.sent)
+		n.flow.Heard, n.flow.Answered = s.now, evidence.Latest(n.flow.Answered, r.sent)
 	}
 	if r.action == probeRead && rep.answer == success && !n.State.Out() {
 		n.observe(age, n.patience)
 	}
 	switch track := n.track(r.action); {
 	case r.call && rep.answer == success:
-		if n.proven = latest(n.proven, r.sent); !r.write {
-			n.readProven = latest(n.readProven, r.sent)
+		if n.proven = evidence.Latest(n.proven, r.sent); !r.write {
+			n.readProven = evidence.Latest(n.readProven, r.sent)
 		}
 		s.machine.heard(s.now, n.member, rep.header, true)
 	case !r.call && (rep.answer == success || track.sent.Equal(r.sent)):

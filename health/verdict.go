@@ -1,116 +1,124 @@
 package health
 
 import (
+	"cmp"
 	"fmt"
 	"time"
+
+	"github.com/outrigger/outrigger/internal/backoff"
+	"github.com/outrigger/outrigger/internal/evidence"
+	"github.com/outrigger/outrigger/internal/timing"
 )
 
-const (
-	silentReason      = "answers nothing while another member proves quorum"
-	partitionedReason = "cut off from its peers: answers, but cannot prove quorum while another member can"
-)
+// maxLate is how often a suspect may answer late before it is out. The member that takes the
+// writes is out at the first, since writes cannot be hedged.
+const maxLate = 3
 
-// acquit gives a member the state that its own answers have earned.
-func (c *machine) acquit(now time.Time, m *member) {
+// applyAnswers gives a member the state that its own answers have earned.
+func (c *machine) applyAnswers(now time.Time, m *member) {
 	switch {
-	case !m.connected || !m.identified:
+	case !m.known():
+		return
+	case !c.belongs(m) && c.cluster.id != 0:
+		m.becomeForeign(c.cluster.id)
 		return
 	case !c.belongs(m):
-		if c.cluster.id != 0 {
-			m.State, m.Reason = Foreign, fmt.Sprintf("answers for cluster %x, not %x", m.ClusterID, c.cluster.id)
-		} else {
-			m.State, m.Reason = Connecting, fmt.Sprintf("answers for cluster %x, which no majority of the endpoints does", m.ClusterID)
-		}
-		m.doubt = doubt{}
+		m.becomeConnecting(fmt.Sprintf("answers for cluster %x, which no majority of the endpoints does", m.ClusterID), doubt{})
 		return
 	case m.learner:
-		m.State, m.Reason, m.doubt = Learner, "does not vote", doubt{}
+		m.becomeLearner()
 		return
 	case m.State == Learner || m.State == Foreign || m.State == Connecting && m.doubt.raised.IsZero():
-		m.State, m.Reason, m.doubt = Connecting, "has not proven quorum yet", doubt{raised: now, owed: m.connectedAt, routine: true}
+		m.becomeConnecting("has not proven quorum yet", doubt{raised: now, owed: m.connectedAt, routine: true})
 	}
 	switch {
-	case m.State == Healthy || !c.cleared(m):
+	case m.State == Healthy || !c.hasProvenItself(m):
 	case c.lateTooOften(now, m):
-		c.eject(now, m, lateProbation)
-		m.State, m.Reason = Slow, "answers in fits, as over a link that loses packets"
+		m.becomeEjected(now, oftenLate, timing.LateRecovery)
 	default:
-		c.admit(now, m)
+		c.noteFalseAlarm(now, m)
+		m.becomeHealthy(now)
 	}
 	// Only a member with quorum can be trusted to name the leader.
 	if s := &m.status; m.State == Healthy && s.leader != 0 {
 		// Its term can be stale, after a snapshot, but not its leader once it has proven quorum.
 		current := s.term >= c.term || !c.leaderUnsure.IsZero() && m.proven.After(c.leaderUnsure)
 		if current && !s.sent.Before(c.leaderUnsure) {
-			c.term, c.leader, c.leaderUnsure = max(c.term, s.term), s.leader, time.Time{}
+			c.learnLeader(s.leader, s.term)
 		}
 		s.leader = 0
 	}
 }
 
-func (c *machine) cleared(m *member) bool {
+func (c *machine) hasProvenItself(m *member) bool {
 	if proof := m.proof(m.doubt); proof.IsZero() || proof.Before(m.doubt.owed) {
 		return false
 	}
-	if !m.parole.serving {
+	if !m.ejection.active {
 		return true
 	}
-	if since := m.parole.promptSince; !since.IsZero() && m.readProven.Sub(since) >= m.parole.length {
+	if since := m.ejection.promptSince; !since.IsZero() && m.readProven.Sub(since) >= m.ejection.recovery {
 		return true
 	}
-	// Probation is a luxury when no other member can serve.
-	return !c.anyHealthy() && !m.proven.Before(c.question())
+	// The run is waived when no other member can serve.
+	return !c.anyHealthy() && !m.proven.Before(c.lastDoubt())
 }
 
-// lateTooOften counts a suspect that has answered well behind a rival, outside an election.
+// lateTooOften counts a suspect that has answered well behind a peer, outside an election.
 func (c *machine) lateTooOften(now time.Time, m *member) bool {
 	d := m.doubt
-	if m.State != Suspect || d.rivaled.IsZero() || d.rivaled.Sub(d.raised) >= stalledAfter || c.rivalProof(m).IsZero() {
+	if m.State != Suspect || d.peerProved.IsZero() || d.peerProved.Sub(d.raised) >= timing.QuorumStalled || c.peerProof(m).IsZero() {
 		return false
 	}
-	behind := now.Sub(latest(d.rivaled, m.flow.receivingUntil())) - m.flow.sending - c.allowance(m)
-	if behind < lateAfter+c.grace(m)-graceFloor {
+	behind := now.Sub(evidence.Latest(d.peerProved, m.flow.ReceivingUntil())) - m.flow.Sending - c.allowance(m)
+	if behind < timing.Late+c.grace(m)-timing.MinGrace {
 		return false
 	}
-	if now.Sub(m.lateAt) > lateWindow {
+	if now.Sub(m.lateAt) > timing.LateWindow {
 		m.late = 0
 	}
 	m.late, m.lateAt = m.late+1, now
 	return d.ofWriter || m.late >= maxLate
 }
 
-func (c *machine) admit(now time.Time, m *member) {
-	if m.parole.serving {
-		m.parole = parole{length: m.parole.length, returned: now}
+// noteFalseAlarm makes the next doubt cheaper, if a suspect has cleared this one at once.
+func (c *machine) noteFalseAlarm(now time.Time, m *member) {
+	if m.State != Suspect {
+		return
 	}
-	if m.State == Suspect && !m.doubt.probed.IsZero() && now.Sub(m.doubt.raised) < 2*stalledAfter && m.doubt.probed.After(c.slackGrown) {
-		c.slack, c.slackGrown = min(max(2*c.currentSlack(now), overdueFloor), maxSlack), now
+	lasted := now.Sub(m.doubt.raised)
+	if lasted < 2*timing.QuorumStalled && m.doubt.probed.After(c.probeDelay.Set) {
+		last := c.probeDelay.At(now, timing.ProbeDelayHalfLife)
+		c.probeDelay = backoff.Decaying{Value: backoff.Next(last, timing.MinOverdue, timing.MaxProbeDelay), Set: now}
 	}
-	if m.doubt.failure && m.State == Suspect && m.read.last == success && now.Sub(m.doubt.raised) < stalledAfter {
-		m.excused = now
+	if lasted < timing.QuorumStalled && m.doubt.failure && m.read.last == success {
+		m.disproved = now
 	}
-	m.State, m.Reason, m.doubt, m.hearsay, m.fruitless = Healthy, "", doubt{}, false, 0
 }
 
-// convict compares a member with its rivals.
-func (c *machine) convict(now time.Time, m *member) {
+// compareWithPeers ejects a member that owes proof while others give it.
+func (c *machine) compareWithPeers(now time.Time, m *member) {
 	if !m.connected {
 		return
 	}
 	if c.probeOverdue(now, m) {
 		c.suspect(now, m, doubt{owed: m.read.sent, ofReads: true}, "a probe is overdue")
 	}
-	if !m.onTrial() {
+	if !m.owesProof() {
 		return
 	}
-	rival := c.rivalProof(m)
-	if m.doubt.rivaled.IsZero() && !rival.Before(m.doubt.raised) {
-		m.doubt.rivaled = now
+	peer := c.peerProof(m)
+	if m.doubt.peerProved.IsZero() && !peer.Before(m.doubt.raised) {
+		m.doubt.peerProved = now
 	}
 	// The verdict takes a second proof, sent after the grace. A pause of the whole
-	// cluster, or of this process, then convicts nobody.
-	if due, ok := c.verdictDue(now, m); ok && !rival.Before(due) {
-		c.eject(now, m, firstProbation)
+	// cluster, or of this process, then ejects nobody.
+	if due, ok := c.verdictDue(now, m); ok && !peer.Before(due) {
+		cause := answersNothing
+		if m.identified && m.answered.After(m.doubt.probed) {
+			cause = cutOff
+		}
+		m.becomeEjected(now, cause, timing.Recovery)
 	}
 }
 
@@ -120,7 +128,7 @@ func (c *machine) probeOverdue(now time.Time, m *member) bool {
 		return false
 	}
 	if p.queued {
-		return m.flow.owed && c.streamsStuck(now, m)
+		return m.flow.Owed && c.streamsStuck(now, m)
 	}
 	if m.Proxy && p.repeats < 2 {
 		return false // it says nothing of the member behind the next call
@@ -129,12 +137,12 @@ func (c *machine) probeOverdue(now time.Time, m *member) bool {
 }
 
 // awaits returns the send time from which a proof by m would change a verdict, if any would.
-func (c *machine) awaits(m *member, question time.Time) (time.Time, bool) {
+func (c *machine) awaits(m *member, lastDoubt time.Time) (time.Time, bool) {
 	switch {
 	case m.State == Suspect:
 		return m.doubt.owed, true
 	case c.quorum != Proven:
-		return question, true
+		return lastDoubt, true
 	case m.State == Healthy && m.proven.Before(m.wanted):
 		return m.wanted, true
 	}
@@ -145,8 +153,8 @@ func (c *machine) awaits(m *member, question time.Time) (time.Time, bool) {
 func (c *machine) probePatience(m *member) time.Duration {
 	switch {
 	case m.read.shared:
-		return max(m.patience, sharedPatience)
-	case m.streams > 0 || m.proven.Before(m.wanted) || m.read.sent.Sub(m.read.done) > maxProbePatience:
+		return max(m.patience, timing.SharedProbePatience)
+	case m.streams > 0 || m.proven.Before(m.wanted) || m.read.sent.Sub(m.read.done) > timing.MaxProbePatience:
 		return m.patience // something waits on this probe, or the last is long past
 	}
 	// When all members are slow, each overdue probe would set off another round of them.
@@ -156,43 +164,28 @@ func (c *machine) probePatience(m *member) time.Duration {
 			quickest = min(quickest, other.read.took)
 		}
 	}
-	return max(m.patience, min(2*quickest, maxProbePatience))
+	return max(m.patience, min(2*quickest, timing.MaxProbePatience))
 }
 
-// onTrial reports whether the member owes proof and is not out yet.
-func (m *member) onTrial() bool {
-	if m.State == Connecting && m.parole.serving && !m.parole.promptSince.IsZero() {
+// owesProof reports whether the member owes proof and is not out yet.
+func (m *member) owesProof() bool {
+	if m.State == Connecting && m.ejection.active && !m.ejection.promptSince.IsZero() {
 		return false
 	}
 	return m.connected && (m.State == Suspect || m.State == Connecting) && !m.doubt.raised.IsZero()
 }
 
-// verdictDue times the grace from the first rival answer. Timing it from the
-// latest would put the verdict off for as long as rivals keep answering.
+// verdictDue times the grace from the first peer answer. Timing it from the
+// latest would put the verdict off for as long as peers keep answering.
 func (c *machine) verdictDue(now time.Time, m *member) (time.Time, bool) {
-	if m.doubt.rivaled.IsZero() || m.doubt.probed.IsZero() || m.read.queued {
+	if m.doubt.peerProved.IsZero() || m.doubt.probed.IsZero() || m.read.queued {
 		return time.Time{}, false
 	}
-	since := latest(m.doubt.rivaled, m.doubt.probed)
-	return since.Add(c.grace(m) + c.excuse(now, m, since)), true
+	since := evidence.Latest(m.doubt.peerProved, m.doubt.probed)
+	return since.Add(c.grace(m) + c.ownDelay(now, m, since)), true
 }
 
-func (c *machine) eject(now time.Time, m *member, probation time.Duration) {
-	m.Faults++
-	m.State, m.Reason = Silent, silentReason
-	if m.identified && m.answered.After(m.doubt.probed) {
-		m.State, m.Reason = Partitioned, partitionedReason
-	}
-	switch p := &m.parole; {
-	case p.serving:
-	case !p.returned.IsZero() && now.Sub(p.returned) < max(relapseWindow, p.length):
-		*p = parole{serving: true, length: min(max(2*p.length, relapseProbation), maxProbation)}
-	default:
-		*p = parole{serving: true, length: probation}
-	}
-}
-
-// grace is how much later than its rivals a member may answer.
+// grace is how much later than its peers a member may answer.
 func (c *machine) grace(m *member) time.Duration {
 	usual := m.Latency
 	for _, other := range c.members {
@@ -200,58 +193,41 @@ func (c *machine) grace(m *member) time.Duration {
 			usual = max(usual, other.Latency)
 		}
 	}
-	return graceFloor + 2*usual
+	return timing.MinGrace + 2*usual
 }
 
-// rivalProof is the send time of the latest proof by a healthy member other than m.
-func (c *machine) rivalProof(m *member) (proof time.Time) {
+// peerProof is the send time of the latest proof by a healthy member other than m.
+func (c *machine) peerProof(m *member) (proof time.Time) {
 	for _, other := range c.members {
 		if other != m && other.State == Healthy {
-			proof = latest(proof, other.proven)
+			proof = evidence.Latest(proof, other.proven)
 		}
 	}
 	return proof
 }
 
-// unsettled reports whether the doubt about m may be a doubt about the leader.
-func (c *machine) unsettled(m *member) bool {
-	return !m.doubt.raised.IsZero() && !m.doubt.routine && c.rivalProof(m).Before(m.doubt.raised)
+// mayDoubtLeader reports whether the doubt about m may be a doubt about the leader.
+func (c *machine) mayDoubtLeader(m *member) bool {
+	return !m.doubt.raised.IsZero() && !m.doubt.routine && c.peerProof(m).Before(m.doubt.raised)
 }
 
-// question is when the latest open doubt was raised. Quorum is proven by a request sent since.
-func (c *machine) question() (raised time.Time) {
+// lastDoubt is when the latest open doubt was raised. Quorum is proven by a request sent since.
+func (c *machine) lastDoubt() (raised time.Time) {
 	for _, m := range c.members {
 		if !m.doubt.routine {
-			raised = latest(raised, m.doubt.raised)
+			raised = evidence.Latest(raised, m.doubt.raised)
 		}
 	}
 	return raised
 }
 
-func (c *machine) anyHealthy() bool { return !c.rivalProof(nil).IsZero() }
+func (c *machine) anyHealthy() bool { return !c.peerProof(nil).IsZero() }
 
 func (c *machine) gradeQuorum(now time.Time) {
-	if c.anyHealthy() && !c.rivalProof(nil).Before(c.question()) {
-		if c.quorum >= Stalled {
-			// Probes that are denied carry no term, so an election can pass unannounced.
-			c.leader, c.leaderUnsure = 0, now
-		}
-		if c.quorum != Proven {
-			c.regained = now
-		}
-		c.quorum = Proven
-		return
-	}
-	if c.quorum == Proven {
-		c.unproven = now
-	}
-	switch since := c.unproven.Add(c.proofDelay(now)); {
-	case c.quorum < Stalled && !c.reached(now, since.Add(stalledAfter)):
-		c.quorum = InDoubt
-	case c.quorum < Lost && !c.reached(now, since.Add(lostAfter)):
-		c.quorum = Stalled
-	default:
-		c.quorum = Lost
+	if c.anyHealthy() && !c.peerProof(nil).Before(c.lastDoubt()) {
+		c.becomeProven(now)
+	} else {
+		c.becomeUnproven(now)
 	}
 }
 
@@ -259,14 +235,14 @@ func (c *machine) gradeQuorum(now time.Time) {
 func (c *machine) proofDelay(now time.Time) (delay time.Duration) {
 	for _, m := range c.members {
 		if m.connected && !m.State.Out() && !m.read.queued {
-			delay = max(delay, 2*m.Latency+c.excuse(now, m, c.unproven))
+			delay = max(delay, 2*m.Latency+c.ownDelay(now, m, c.unproven))
 		}
 	}
 	return delay
 }
 
 // chooseWriter prefers the leader. Failing that it keeps to one member whose proof
-// is fresh, so that a sick follower has the least chance to swallow a write.
+// is fresh, so that a sick follower has the least chance to lose a write.
 func (c *machine) chooseWriter() {
 	if c.quorum != Proven {
 		c.writer = nil
@@ -287,7 +263,5 @@ func (c *machine) chooseWriter() {
 			freshest = m
 		}
 	}
-	if c.writer = kept; kept == nil {
-		c.writer = freshest
-	}
+	c.writer = cmp.Or(kept, freshest)
 }

@@ -4,7 +4,8 @@ import (
 	"bytes"
 	"errors"
 	"math"
-	"slices"
+
+	"github.com/outrigger/outrigger/internal/rpc"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/mvccpb"
@@ -12,8 +13,6 @@ import (
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
-
-	"github.com/outrigger/outrigger/retry"
 )
 
 // These end all watches of a stream. The watcher's copy of the data is then wrong,
@@ -25,16 +24,16 @@ var (
 	ErrClusterChanged = status.Error(codes.FailedPrecondition, "outrigger: the endpoints now belong to another cluster, as after a restore from a snapshot")
 )
 
-// vetHistory ends the stream if the cluster, and not just this member, lacks what the stream
+// verifyHistory ends the stream if the cluster, and not just this member, lacks what the stream
 // has seen. Only reads prove that. A header can be stale, and its term is after a snapshot.
-func (p *watchProtocol) vetHistory(l *leg, created *pb.WatchResponse, locked func(func())) error {
+func (p *watchProtocol) verifyHistory(a *attempt, created *pb.WatchResponse, locked func(func())) error {
 	var w watch
-	var seen witness
+	var seen lastEvent
 	var floor int64
 	var cluster uint64
 	locked(func() {
 		if len(p.awaiting) > 0 {
-			w, seen, floor, cluster = *p.awaiting[0].create, p.witness, p.floor, p.latest.GetClusterId()
+			w, seen, floor, cluster = *p.awaiting[0].create, p.lastEvent, p.floor, p.latest.GetClusterId()
 			seen.key = bytes.Clone(seen.key)
 		}
 	})
@@ -45,12 +44,12 @@ func (p *watchProtocol) vetHistory(l *leg, created *pb.WatchResponse, locked fun
 	p.historyChecked = true
 
 	present := created.GetHeader()
-	needsNow := madeUp(created) && w.next == 0
-	mayLag := !checked && floor > 0 && (madeUp(created) || present.GetRevision() < floor)
+	needsNow := fromProxy(created) && w.next == 0
+	mayLag := !checked && floor > 0 && (fromProxy(created) || present.GetRevision() < floor)
 	if needsNow || mayLag {
 		var err error
-		if present, err = p.readPresent(l, w.request.GetKey()); err != nil {
-			return moveOn{err}
+		if present, err = p.readPresent(a, w.request.GetKey()); err != nil {
+			return failover{err}
 		}
 		if needsNow {
 			created.Header = present
@@ -66,9 +65,9 @@ func (p *watchProtocol) vetHistory(l *leg, created *pb.WatchResponse, locked fun
 		verdict = ErrHistoryRewound
 	case seen.revision > 0:
 		// etcd's proxy, which takes no ID, answers serializable reads from a cache.
-		lost, err := p.lacks(l, &seen, created.GetWatchId() == w.proposedID)
+		lost, err := p.lacks(a, &seen, created.GetWatchId() == w.proposedID)
 		if err != nil {
-			return moveOn{err}
+			return failover{err}
 		}
 		if lost {
 			verdict = ErrHistoryRewound
@@ -82,18 +81,18 @@ func (p *watchProtocol) vetHistory(l *leg, created *pb.WatchResponse, locked fun
 		if len(p.watches) == 0 {
 			p.forgetHistory()
 		} else {
-			err = final{verdict}
+			err = fatal{verdict}
 		}
 	})
 	return err
 }
 
 // readPresent reads a key that is being watched, which the user is sure to be allowed.
-func (p *watchProtocol) readPresent(l *leg, key []byte) (*pb.ResponseHeader, error) {
+func (p *watchProtocol) readPresent(a *attempt, key []byte) (*pb.ResponseHeader, error) {
 	if len(key) == 0 {
 		key = []byte{0}
 	}
-	resp, err := p.read(l, &pb.RangeRequest{Key: key, CountOnly: true})
+	resp, err := p.read(a, &pb.RangeRequest{Key: key, CountOnly: true})
 	if errors.Is(rpctypes.Error(err), rpctypes.ErrPermissionDenied) {
 		// This member has yet to hear of a revocation, which must end one watch and not the stream.
 		err = status.Error(codes.Unavailable, "outrigger: the member's permissions are out of date")
@@ -103,20 +102,21 @@ func (p *watchProtocol) readPresent(l *leg, key []byte) (*pb.ResponseHeader, err
 
 // lacks reports whether the cluster's history has lost an event. A local read, which needs
 // no quorum, is enough to show that it has not.
-func (p *watchProtocol) lacks(l *leg, event *witness, local bool) (bool, error) {
+func (p *watchProtocol) lacks(a *attempt, event *lastEvent, local bool) (bool, error) {
 	lost, err := event.contradicted(func(revision int64) (*mvccpb.KeyValue, error) {
-		resp, err := p.read(l, &pb.RangeRequest{Key: event.key, Revision: revision, Serializable: local})
+		resp, err := p.read(a, &pb.RangeRequest{Key: event.key, Revision: revision, Serializable: local})
 		if len(resp.GetKvs()) == 0 {
 			return nil, err
 		}
 		return resp.GetKvs()[0], nil
 	})
-	switch lost = lost || errors.Is(rpctypes.Error(err), rpctypes.ErrFutureRev); {
+	lost = lost || errors.Is(rpctypes.Error(err), rpctypes.ErrFutureRev)
+	switch {
 	case lost && local:
-		return p.lacks(l, event, false)
+		return p.lacks(a, event, false)
 	case lost || err == nil:
 		return lost, nil
-	case retry.RuleFor(err).Action == retry.Return:
+	case rpc.RuleFor(err).Action == rpc.Return:
 		return false, nil // compacted or forbidden: there is no telling
 	}
 	return false, err
@@ -124,22 +124,16 @@ func (p *watchProtocol) lacks(l *leg, event *witness, local bool) (bool, error) 
 
 // read goes the way that the stream goes: with its credentials, and below the caller's
 // interceptors, which may change keys and values.
-func (p *watchProtocol) read(l *leg, req *pb.RangeRequest) (*pb.RangeResponse, error) {
-	j := p.journey
-	opts := slices.DeleteFunc(slices.Clone(j.opts), func(opt grpc.CallOption) bool {
-		switch opt.(type) {
-		case grpc.HeaderCallOption, grpc.TrailerCallOption, grpc.PeerCallOption:
-			return true
-		}
-		return false
-	})
-	stream := newRestarted(journey{
-		Streams: j.Streams, ctx: l.ctx, route: l.route, streamer: j.streamer,
-		method: pb.KV_Range_FullMethodName, desc: &grpc.StreamDesc{}, opts: append(opts, grpc.MaxCallRecvMsgSize(math.MaxInt32)),
+func (p *watchProtocol) read(a *attempt, req *pb.RangeRequest) (*pb.RangeResponse, error) {
+	s := p.stream
+	method, _ := rpc.Lookup(pb.KV_Range_FullMethodName)
+	read := newRestarted(stream{
+		opener: s.opener, ctx: a.ctx, route: a.route, streamer: s.streamer,
+		method: method, desc: &grpc.StreamDesc{}, opts: append(rpc.WithoutReports(s.opts), grpc.MaxCallRecvMsgSize(math.MaxInt32)),
 	})
 	resp := &pb.RangeResponse{}
-	if err := stream.SendMsg(req); err != nil {
+	if err := read.SendMsg(req); err != nil {
 		return nil, err
 	}
-	return resp, stream.RecvMsg(resp)
+	return resp, read.RecvMsg(resp)
 }

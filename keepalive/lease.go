@@ -4,49 +4,44 @@ import (
 	"slices"
 	"time"
 
+	"github.com/outrigger/outrigger/internal/backoff"
+	"github.com/outrigger/outrigger/internal/evidence"
+	"github.com/outrigger/outrigger/internal/pool"
+	"github.com/outrigger/outrigger/internal/rpc"
+	"github.com/outrigger/outrigger/internal/timing"
+
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 
-	"github.com/outrigger/outrigger/balancer"
 	"github.com/outrigger/outrigger/health"
 )
 
-const (
-	// A renewal may take a sixth of the shortest TTL on its stream, within these bounds.
-	// clientv3 renews at a third, which leaves room for three tries.
-	minRenewalWait, maxRenewalWait = 300 * time.Millisecond, 2 * time.Second
-	// renewalBacklog is about how long a renewal may queue in the server, where no urgent one can pass it.
-	renewalBacklog = 50 * time.Millisecond
-	// A leader that failed a leg is tried again after firstAbsence, and twice as late each time.
-	firstAbsence, maxAbsence = time.Second, 32 * time.Second
-)
-
 // leaseProtocol gives the renewals their clock, and keeps them on the leader. etcd answers
-// them one at a time, so only the wait for the next answer needs timing.
+// them one at a time, so only the wait for the next answer needs timed.
 type leaseProtocol struct {
 	*renewals
-	pool *balancer.Pool
+	pool *pool.Pool
 
 	// waitingSince is when the wait for the next answer began, and wait is the same on link.
 	waitingSince time.Time
-	wait         health.Wait
-	link         *health.Link
+	wait         evidence.Wait
+	link         *evidence.Link
 	shortestTTL  time.Duration
-	// timeouts counts the legs in a row that answered nothing.
+	// timeouts counts the attempts in a row that answered nothing.
 	timeouts int
-	timing   bool
+	timed    bool
 
 	// term is the highest in any answer, and checkedTerm the highest that check has seen.
 	term, checkedTerm uint64
-	// leader is the leg's connection if that began on the leader.
-	leader *balancer.Conn
-	// shunnedLeader failed a leg, and is avoided for absence, until returnAt.
-	shunnedLeader *balancer.Conn
-	absence       time.Duration
+	// leader is the attempt's connection if that began on the leader.
+	leader *pool.Conn
+	// avoidedLeader failed an attempt, and is avoided for avoidance, until returnAt.
+	avoidedLeader *pool.Conn
+	avoidance     time.Duration
 	returnAt      time.Time
 }
 
-func (p *leaseProtocol) box() *mailbox[pb.LeaseKeepAliveRequest, pb.LeaseKeepAliveResponse] {
-	return &p.mailbox
+func (p *leaseProtocol) box() *outbox[pb.LeaseKeepAliveRequest, pb.LeaseKeepAliveResponse] {
+	return &p.outbox
 }
 
 func (p *leaseProtocol) finished() bool { return p.unanswered() == 0 }
@@ -59,34 +54,35 @@ func (p *leaseProtocol) request(req *pb.LeaseKeepAliveRequest) {
 	p.ask(now, req.GetID())
 }
 
-func (p *leaseProtocol) begin(l *leg) {
-	p.link, p.timing = l.link, false
+func (p *leaseProtocol) begin(a *attempt) {
+	p.link, p.timed = a.link, false
 	p.beginWait(time.Now())
-	if slices.Contains(l.route.Avoid, p.leader) && p.leader != nil {
-		p.shun(p.waitingSince, p.leader)
+	if slices.Contains(a.route.Avoid, p.leader) && p.leader != nil {
+		p.avoid(p.waitingSince, p.leader)
 	}
 	p.leader = nil
-	if l.member.Role == health.RoleLeader {
-		p.leader = l.conn
+	if a.member.Role == health.RoleLeader {
+		p.leader = a.conn
 	}
-	p.restart(renewalBacklog+2*l.conn.Latency(), l.member.Proxy)
+	p.restart(timing.RenewalBacklog+2*a.conn.Latency(), a.member.Proxy)
 }
 
 func (p *leaseProtocol) beginWait(now time.Time) {
-	if p.waitingSince = now; p.link != nil {
+	p.waitingSince = now
+	if p.link != nil {
 		p.wait = p.link.Wait(now)
 	}
 }
 
-func (p *leaseProtocol) shun(now time.Time, leader *balancer.Conn) {
-	if leader != p.shunnedLeader || now.Sub(p.returnAt) > maxAbsence {
-		p.absence = 0
+func (p *leaseProtocol) avoid(now time.Time, leader *pool.Conn) {
+	if leader != p.avoidedLeader || now.Sub(p.returnAt) > timing.MaxAvoidance {
+		p.avoidance = 0
 	}
-	p.absence = min(max(2*p.absence, firstAbsence), maxAbsence)
-	p.shunnedLeader, p.returnAt = leader, now.Add(p.absence)
+	p.avoidance = backoff.Next(p.avoidance, timing.FirstLeaderAvoidance, timing.MaxAvoidance)
+	p.avoidedLeader, p.returnAt = leader, now.Add(p.avoidance)
 }
 
-func (*leaseProtocol) vet(*leg, *pb.LeaseKeepAliveResponse, func(func())) error { return nil }
+func (*leaseProtocol) verify(*attempt, *pb.LeaseKeepAliveResponse, func(func())) error { return nil }
 
 func (p *leaseProtocol) reply(resp *pb.LeaseKeepAliveResponse) error {
 	p.beginWait(time.Now())
@@ -99,54 +95,57 @@ func (p *leaseProtocol) reply(resp *pb.LeaseKeepAliveResponse) error {
 }
 
 func (p *leaseProtocol) wantsCheck() bool {
-	return p.unanswered() > 0 && !p.timing || p.term > p.checkedTerm
+	return p.unanswered() > 0 && !p.timed || p.term > p.checkedTerm
 }
 
-func (p *leaseProtocol) check(now time.Time, l *leg, v *balancer.View) (wake time.Time, move string) {
+func (p *leaseProtocol) check(now time.Time, a *attempt, v *pool.View) (wake time.Time, move string) {
 	if p.term > max(p.checkedTerm, v.Term) {
-		l.conn.Verify(now) // a client that only renews has no other way to learn who leads now
+		a.conn.Verify(now) // a client that only renews has no other way to learn who leads now
 	}
 	p.checkedTerm = p.term
-	if wake, move = p.checkAnswers(now, l, v); move != "" {
+	wake, move = p.checkAnswers(now, a, v)
+	if move != "" {
 		return now, move
 	}
 	leader := p.pool.Leader()
-	switch m, _ := v.Member(l.conn); {
+	switch m, _ := v.Member(a.conn); {
 	case leader == nil || m.Role == health.RoleLeader:
 		return wake, ""
-	case leader == p.shunnedLeader && now.Before(p.returnAt):
+	case leader == p.avoidedLeader && now.Before(p.returnAt):
 		return earliest(p.returnAt, wake), ""
 	}
 	return now, "returning to the leader"
 }
 
-func (p *leaseProtocol) checkAnswers(now time.Time, l *leg, v *balancer.View) (wake time.Time, move string) {
-	if p.timing = p.unanswered() > 0; !p.timing {
+func (p *leaseProtocol) checkAnswers(now time.Time, a *attempt, v *pool.View) (wake time.Time, move string) {
+	p.timed = p.unanswered() > 0
+	if !p.timed {
 		return time.Time{}, ""
 	}
 	if len(p.toCaller) > readAhead/2 {
-		p.beginWait(now) // the leg may be unread because of a slow caller, which is not the member's fault
+		p.beginWait(now) // the attempt may be unread because of a slow caller, which is not the member's fault
 	}
-	patience := l.conn.Patience(health.SmallWrite)
+	patience := a.conn.Patience(rpc.SmallWrite)
 	if overdue := p.waitingSince.Add(2 * patience); now.Before(overdue) {
 		return overdue, ""
 	}
-	l.conn.Verify(p.waitingSince)
+	a.conn.Verify(p.waitingSince)
 	// A follower that forwarded the renewal to the old leader waits 7 s for it.
-	if v.Term > l.term && l.term != 0 {
+	if v.Term > a.term && a.term != 0 {
 		return now, "the leader changed under a renewal"
 	}
 	// Waiting longer each time lets a cluster that is slow everywhere answer at last.
-	wait := min(max(p.shortestTTL/6, minRenewalWait), maxRenewalWait)<<min(p.timeouts/3, 4) + patience
+	first := min(max(p.shortestTTL/6, timing.MinRenewalWait), timing.MaxRenewalWait)
+	wait := backoff.Delay(first, 16*first, p.timeouts/3) + patience
 	since := p.waitingSince
-	if p.pool.Choose(balancer.Route{Need: balancer.Write, Avoid: []*balancer.Conn{l.conn}}) == l.conn {
+	if p.pool.Choose(pool.Route{Need: rpc.NeedWrite, Avoid: []*pool.Conn{a.conn}}) == a.conn {
 		// A new stream would queue behind the same bytes.
-		since = p.wait.Since().Add(l.conn.Allowance(now))
+		since = p.wait.Since().Add(a.conn.Allowance(now))
 	}
 	if timeout := since.Add(wait); now.Before(timeout) {
 		return timeout, ""
 	}
 	p.timeouts++
-	l.shunned = true
+	a.avoid = true
 	return now, "a renewal got no answer in time"
 }

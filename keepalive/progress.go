@@ -6,14 +6,14 @@ import (
 	"github.com/outrigger/outrigger/internal/release"
 )
 
-// progress is the ledger's account of progress requests. etcd drops one silently
+// progress is the watchSet's account of progress requests. etcd drops one silently
 // whenever a watcher is catching up, so replies cannot be matched to requests.
 type progress struct {
-	// asks and answers count the requests and replies on this leg.
+	// asks and answers count the requests and replies on this attempt.
 	asks, answers int
 	// owed is how many replies to pass on to the caller, and tries how often to ask again for them.
 	owed, tries int
-	// hidden is set while a request of the ledger's own may be unanswered.
+	// hidden is set while a request of the watchSet's own may be unanswered.
 	hidden bool
 }
 
@@ -24,7 +24,7 @@ func (p *progress) restart() {
 	*p = progress{owed: min(p.owed, 1), tries: progressTries}
 }
 
-func (l *ledger) progressRequested() {
+func (l *watchSet) progressRequested() {
 	p := &l.progress
 	if len(l.watches) == 0 && len(l.awaiting) == 0 {
 		return
@@ -38,7 +38,7 @@ func (l *ledger) progressRequested() {
 }
 
 // retryProgress asks again for what the caller is owed.
-func (l *ledger) retryProgress() {
+func (l *watchSet) retryProgress() {
 	if p := &l.progress; p.tries == 0 || l.server.proxy {
 		p.owed = 0
 	} else if p.owed > 0 {
@@ -48,14 +48,14 @@ func (l *ledger) retryProgress() {
 }
 
 // refreshCursors keeps quiet watches ahead of compaction.
-func (l *ledger) refreshCursors() {
+func (l *watchSet) refreshCursors() {
 	if l.server.orderedProgress && !l.server.proxy && len(l.live) > 0 {
 		l.progress.hidden = true
 		l.askProgress()
 	}
 }
 
-func (l *ledger) askProgress() {
+func (l *watchSet) askProgress() {
 	if n := len(l.toServer); n > 0 && l.toServer[n-1].GetProgressRequest() != nil {
 		l.progress.owed = min(l.progress.owed, 2) // one request, not yet sent, serves them all
 		return
@@ -67,7 +67,7 @@ func (l *ledger) askProgress() {
 // progressed takes a reply that speaks for every watcher which existed when its
 // request was served. A "created" reply can overtake it, so a watch counts only if
 // the reply is provably the younger.
-func (l *ledger) progressed(resp *pb.WatchResponse) {
+func (l *watchSet) progressed(resp *pb.WatchResponse) {
 	p, revision := &l.progress, resp.Header.Revision
 	holdsForAll, ambiguous := true, false
 	for _, w := range l.watches {
@@ -96,7 +96,7 @@ func (l *ledger) progressed(resp *pb.WatchResponse) {
 	}
 }
 
-// serverTraits is what a leg's server can be trusted with.
+// serverTraits is what an attempt's server can be trusted with.
 type serverTraits struct {
 	// orderedProgress: a requested progress reply never overtakes events.
 	orderedProgress bool

@@ -3,25 +3,26 @@ package keepalive
 import (
 	"time"
 
+	"github.com/outrigger/outrigger/internal/backoff"
+	"github.com/outrigger/outrigger/internal/evidence"
+	"github.com/outrigger/outrigger/internal/pool"
+	"github.com/outrigger/outrigger/internal/rpc"
+	"github.com/outrigger/outrigger/internal/timing"
+
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 
-	"github.com/outrigger/outrigger/balancer"
 	"github.com/outrigger/outrigger/health"
 )
 
-// A watch stream through a proxy is asked for a sign of life after quietFor, and gets
-// answerWait for it. That doubles after every legsPerWait legs in a row that gave none.
-const (
-	quietFor, answerWait = 2 * time.Second, 500 * time.Millisecond
-	legsPerWait          = 6
-)
+// attemptsPerWait is how many attempts in a row may give no sign of life before the wait for one doubles.
+const attemptsPerWait = 6
 
 // streamTest checks a watch stream by the stream itself. A proxy can give each call
 // another member, so probes through it say nothing of the one that has the stream.
 type streamTest struct {
 	quietSince time.Time
 	// wait is set while a create is unanswered, and due is the cluster's revision when that began.
-	wait *health.Wait
+	wait *evidence.Wait
 	due  int64
 	// behind is whether the answer fell short of that.
 	behind, askedAgain bool
@@ -35,35 +36,35 @@ func (p *watchProtocol) reply(resp *pb.WatchResponse) error {
 	if !p.behind {
 		p.streamTest = streamTest{quietSince: time.Now()}
 	}
-	return p.ledger.reply(resp)
+	return p.watchSet.reply(resp)
 }
 
-func (p *watchProtocol) testStream(now time.Time, l *leg, v *balancer.View) (wake time.Time, move string) {
-	if m, _ := v.Member(l.conn); !m.Proxy || m.State != health.Healthy {
+func (p *watchProtocol) testStream(now time.Time, a *attempt, v *pool.View) (wake time.Time, move string) {
+	if m, _ := v.Member(a.conn); !m.Proxy || m.State != health.Healthy {
 		p.wait = nil
 		return time.Time{}, ""
 	}
 	if p.wait == nil {
-		if at := p.quietSince.Add(quietFor); now.Before(at) && p.asked == 0 {
+		if at := p.quietSince.Add(timing.ProxiedQuiet); now.Before(at) && p.asked == 0 {
 			return at, ""
 		}
 		if p.asked == 0 && !p.askForRefusal() {
-			return now.Add(quietFor), ""
+			return now.Add(timing.ProxiedQuiet), ""
 		}
-		p.wait, p.due = new(l.link.Wait(now)), p.journey.pool.Revision()
-		for _, m := range p.journey.pool.Snapshot().Members {
-			if m.Endpoint == l.conn.Name() { // a client that only watches has it from probes alone
+		p.wait, p.due = new(a.link.Wait(now)), p.stream.Pool.Cluster.Revision()
+		for _, m := range p.stream.Pool.Snapshot().Members {
+			if m.Endpoint == a.conn.Name() { // a client that only watches has it from probes alone
 				p.due = max(p.due, m.Revision)
 			}
 		}
 	}
-	limit := answerWait<<min(p.failures/legsPerWait, 6) + l.conn.Patience(health.SmallRead) + l.conn.Allowance(now)
+	limit := backoff.Delay(timing.FirstProxiedAnswer, timing.MaxProxiedAnswer, p.failures/attemptsPerWait) + a.conn.Patience(rpc.SmallRead) + a.conn.Allowance(now)
 	if at := p.wait.Since().Add(limit); now.Before(at) {
 		return at, ""
 	}
 	if p.behind && p.asked == 0 && !p.askedAgain { // it may have caught up meanwhile
 		p.askedAgain = p.askForRefusal()
-		p.wait = new(l.link.Wait(now))
+		p.wait = new(a.link.Wait(now))
 		return now.Add(limit), ""
 	}
 	p.failures++
@@ -72,7 +73,7 @@ func (p *watchProtocol) testStream(now time.Time, l *leg, v *balancer.View) (wak
 
 // askForRefusal creates a watch on an empty range, which etcd refuses at once with its
 // revision. It may drop a progress request, and its own proxy answers without asking a member.
-func (l *ledger) askForRefusal() bool {
+func (l *watchSet) askForRefusal() bool {
 	if !l.ordered {
 		return false
 	}

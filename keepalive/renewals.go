@@ -5,6 +5,8 @@ import (
 	"maps"
 	"time"
 
+	"github.com/outrigger/outrigger/internal/timing"
+
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"google.golang.org/protobuf/proto"
 )
@@ -14,21 +16,19 @@ const (
 	maxLeases = 1 << 20
 	// minWindow is how many renewals may always be in flight.
 	minWindow = 256
-	// firstTTL is assumed of a lease until it is answered. etcd grants none shorter by default.
-	firstTTL = 2 * time.Second
 )
 
 // renewals is the keep-alive protocol with no clock and no I/O. clientv3 repeats a renewal
 // twice a second until it is answered, and etcd serves a stream in order. So each lease has
 // one renewal in flight at most, and the rest wait here, where the most urgent can go first.
 type renewals struct {
-	mailbox[pb.LeaseKeepAliveRequest, pb.LeaseKeepAliveResponse]
+	outbox[pb.LeaseKeepAliveRequest, pb.LeaseKeepAliveResponse]
 
 	leases map[int64]*lease
 	// waiting has the leases that have requests and nothing in flight.
 	waiting  byExpiry
 	inFlight int
-	// sent and answered number the renewals of this leg.
+	// sent and answered number the renewals of this attempt.
 	sent, answered int
 	// unordered servers, such as etcd's proxy, hold no renewal up for another.
 	unordered bool
@@ -67,7 +67,7 @@ func (r *renewals) ask(now time.Time, id int64) {
 	l := r.leases[id]
 	if l == nil {
 		r.sweep(now)
-		l = &lease{id: id, expires: now.Add(firstTTL)}
+		l = &lease{id: id, expires: now.Add(timing.MinLeaseTTL)}
 		r.leases[id] = l
 	}
 	l.later++
@@ -119,7 +119,7 @@ func (r *renewals) answer(now time.Time, resp *pb.LeaseKeepAliveResponse) {
 	r.send()
 }
 
-// restart asks a new leg for all that is unanswered, each lease once.
+// restart asks a new attempt for all that is unanswered, each lease once.
 func (r *renewals) restart(period time.Duration, unordered bool) {
 	for _, l := range r.leases {
 		if l.covered > 0 {

@@ -9,12 +9,12 @@ import (
 	"google.golang.org/grpc/status"
 )
 
-// reply takes a message from the leg. An error other than [moveOn] ends the caller's stream.
-func (l *ledger) reply(resp *pb.WatchResponse) error {
+// reply takes a message from the attempt. An error other than [failover] ends the caller's stream.
+func (l *watchSet) reply(resp *pb.WatchResponse) error {
 	if resp.Header == nil {
 		resp.Header = &pb.ResponseHeader{}
 	}
-	if !madeUp(resp) {
+	if !fromProxy(resp) {
 		if err := l.note(resp.Header); err != nil {
 			return err
 		}
@@ -41,13 +41,13 @@ func (l *ledger) reply(resp *pb.WatchResponse) error {
 	return nil
 }
 
-// madeUp is true of the reply by which etcd's proxy joins a watch to another. Its revision
+// fromProxy is true of the reply by which etcd's proxy joins a watch to another. Its revision
 // is only the one that the watch asked to start from, and may lie in the future.
-func madeUp(resp *pb.WatchResponse) bool {
+func fromProxy(resp *pb.WatchResponse) bool {
 	return resp.GetCreated() && (resp.GetHeader().GetClusterId() == 0 || resp.GetHeader().GetRevision() == 0)
 }
 
-func (l *ledger) note(h *pb.ResponseHeader) error {
+func (l *watchSet) note(h *pb.ResponseHeader) error {
 	if h.GetClusterId() != 0 {
 		if l.latest.ClusterId != 0 && h.GetClusterId() != l.latest.ClusterId && len(l.watches) > 0 {
 			return ErrClusterChanged
@@ -63,15 +63,17 @@ func (l *ledger) note(h *pb.ResponseHeader) error {
 }
 
 // forgetHistory lets a stream that has no watch carry on in a new history.
-func (l *ledger) forgetHistory() { l.latest, l.floor, l.witness = &pb.ResponseHeader{}, 0, witness{} }
+func (l *watchSet) forgetHistory() {
+	l.latest, l.floor, l.lastEvent = &pb.ResponseHeader{}, 0, lastEvent{}
+}
 
-func (l *ledger) created(resp *pb.WatchResponse) error {
+func (l *watchSet) created(resp *pb.WatchResponse) error {
 	if len(l.awaiting) == 0 {
 		return nil
 	}
 	if l.ordered && !resp.GetCanceled() && resp.GetWatchId() != l.awaiting[0].create.proposedID {
 		l.reordered = true
-		return moveOn{}
+		return failover{}
 	}
 	w := popFront(&l.awaiting).create
 	l.asked--
@@ -93,8 +95,9 @@ func (l *ledger) created(resp *pb.WatchResponse) error {
 }
 
 // announce gives out IDs by etcd's rules.
-func (l *ledger) announce(w *watch, resp *pb.WatchResponse) {
-	if w.id = w.request.GetWatchId(); w.id == 0 {
+func (l *watchSet) announce(w *watch, resp *pb.WatchResponse) {
+	w.id = w.request.GetWatchId()
+	if w.id == 0 {
 		for l.watches[l.nextID] != nil {
 			l.nextID++
 		}
@@ -114,12 +117,12 @@ func (l *ledger) announce(w *watch, resp *pb.WatchResponse) {
 	}
 }
 
-func (l *ledger) refused(w *watch, resp *pb.WatchResponse) error {
+func (l *watchSet) refused(w *watch, resp *pb.WatchResponse) error {
 	switch {
 	case !w.announced:
 		l.toCaller = append(l.toCaller, resp)
 	case w.over:
-	case l.handBack:
+	case l.breakOnRefusal:
 		return status.Errorf(codes.Unavailable, "outrigger: etcd refused to resume a watch: %s", resp.GetCancelReason())
 	default:
 		resp.Created = false
@@ -130,7 +133,7 @@ func (l *ledger) refused(w *watch, resp *pb.WatchResponse) error {
 }
 
 // ended handles a watch that the server has ended, as a rule for compaction.
-func (l *ledger) ended(w *watch, resp *pb.WatchResponse) {
+func (l *watchSet) ended(w *watch, resp *pb.WatchResponse) {
 	l.unplace(w) // etcd keeps a compacted watcher, and it mutes all progress
 	// If only what the caller has had is compacted, nothing is missing. But at exactly
 	// the cursor, old servers have lost deletions, and all have lost previous values.
@@ -149,7 +152,7 @@ func (l *ledger) ended(w *watch, resp *pb.WatchResponse) {
 }
 
 // deliver passes on a whole batch, less what the caller has had.
-func (l *ledger) deliver(w *watch, last *pb.WatchResponse) {
+func (l *watchSet) deliver(w *watch, last *pb.WatchResponse) {
 	var tail *pb.WatchResponse
 	from := w.next
 	for i := 0; i <= len(w.fragments); i++ {
@@ -166,14 +169,14 @@ func (l *ledger) deliver(w *watch, last *pb.WatchResponse) {
 	fragmented := len(w.fragments) > 0
 	w.fragments = nil
 	if tail != nil {
-		l.witness.take(w.request, tail.Events, fragmented)
+		l.lastEvent.take(w.request, tail.Events, fragmented)
 		tail.Fragment = false
 		w.advance(tail.Events[len(tail.Events)-1].GetKv().GetModRevision())
 	}
 }
 
 // show hands a message to the caller, with a revision that never goes back.
-func (l *ledger) show(w *watch, resp *pb.WatchResponse) {
+func (l *watchSet) show(w *watch, resp *pb.WatchResponse) {
 	w.shown = max(w.shown, resp.Header.Revision)
 	resp.WatchId, resp.Header.Revision = w.id, w.shown
 	l.toCaller = append(l.toCaller, resp)

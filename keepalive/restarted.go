@@ -7,13 +7,14 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/outrigger/outrigger/internal/rpc"
+
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/metadata"
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/proto"
 
-	"github.com/outrigger/outrigger/balancer"
 	"github.com/outrigger/outrigger/health"
 	"github.com/outrigger/outrigger/retry"
 )
@@ -22,18 +23,18 @@ import (
 // until the caller has had a message; two members' replies cannot be spliced. If the
 // request is a write, it starts again only on proof that it did not run.
 type restarted struct {
-	journey
+	stream
 	done      func(error)
 	request   any
-	writes    bool
-	leg       *leg
+	plan      rpc.Plan
+	attempt   *attempt
 	committed atomic.Bool
 	// err is what ended the stream.
 	err error
 }
 
-func newRestarted(j journey) *restarted {
-	s := &restarted{journey: j}
+func newRestarted(base stream) *restarted {
+	s := &restarted{stream: base}
 	s.done = s.own()
 	context.AfterFunc(s.ctx, func() { s.done(s.ended()) }) // the caller need not read to the end
 	return s
@@ -47,15 +48,12 @@ func (s *restarted) SendMsg(m any) error {
 	if message, ok := m.(proto.Message); ok {
 		s.request = proto.Clone(message)
 	}
-	s.writes = retry.IsWrite(s.method, m)
-	if s.route.Need != balancer.Stream { // a watch's own read keeps to the watch's member
-		s.route.Need = retry.NeedOf(s.method, m)
+	if r, ok := s.request.(*pb.RangeRequest); ok && s.method.Kind == rpc.Restarted && s.cfg.MonotonicReads {
+		r.Serializable = false // the revision comes last, too late to turn a stale answer away
 	}
-	if r, ok := s.request.(*pb.RangeRequest); ok && s.method == pb.KV_RangeStream_FullMethodName {
-		// The revision comes last, too late to turn a stale answer away.
-		if r.Serializable = r.Serializable && !s.caller.MonotonicReads(); !r.Serializable {
-			s.route.Need = balancer.Read
-		}
+	s.plan = rpc.PlanFor(s.method.Name, s.request)
+	if s.route.Need != rpc.NeedStream { // a watch's own read keeps to the watch's member
+		s.route.Need = s.plan.Need
 	}
 	err := s.begin()
 	if err != nil {
@@ -66,48 +64,49 @@ func (s *restarted) SendMsg(m any) error {
 }
 
 func (s *restarted) stamp(err error, outcome retry.Outcome) error {
-	if !s.writes || err == nil {
+	if s.plan.Repeatable() || err == nil {
 		return err
 	}
-	return retry.Stamp(err, outcome)
+	return rpc.Stamp(err, outcome)
 }
 
 func (s *restarted) begin() error {
-	l, err := s.open()
+	a, err := s.next()
 	if err != nil {
 		return err
 	}
-	if err := l.SendMsg(s.request); err != nil && err != io.EOF {
-		l.cancel(nil)
+	if err := a.SendMsg(s.request); err != nil && err != io.EOF {
+		a.cancel(nil)
 		return err
 	}
-	s.leg = l
-	if !s.writes && s.route.Need != balancer.Named {
-		s.pool.Go(func() { s.supervise(l) })
+	s.attempt = a
+	if s.plan.Repeatable() && s.route.Need != rpc.NeedNamed {
+		s.Pool.Go(func() { s.supervise(a) })
 	}
-	return l.CloseSend()
+	return a.CloseSend()
 }
 
-func (s *restarted) supervise(l *leg) {
-	if l.route.Need != balancer.Stream {
-		defer l.conn.Carry()()
+func (s *restarted) supervise(a *attempt) {
+	if a.route.Need != rpc.NeedStream {
+		defer a.conn.Carry()()
 	}
 	for {
-		v := s.pool.View()
-		m, _ := v.Member(l.conn)
+		v := s.Pool.View()
+		m, _ := v.Member(a.conn)
 		// A transfer under way is left to finish, unless its member can send no more.
-		lostAt, dead := l.link.LostAt()
+		lostAt, dead := a.link.LostAt()
 		var lost <-chan time.Time
-		if dead = dead && l.link.Retired(); dead && time.Now().Before(lostAt) {
+		dead = dead && a.link.Retired()
+		if dead && time.Now().Before(lostAt) {
 			dead, lost = false, time.After(time.Until(lostAt))
 		}
-		stuck := dead || m.State == health.Partitioned && !s.finite()
-		if why := s.unfit(l, v); why != "" && (!s.committed.Load() || stuck) {
-			s.leave(l, why)
+		stuck := dead || m.State == health.Partitioned && !s.method.Has(rpc.Finite)
+		if why := s.unfit(a, v); why != "" && (!s.committed.Load() || stuck) {
+			s.leave(a, why)
 			return
 		}
 		select {
-		case <-l.ctx.Done():
+		case <-a.ctx.Done():
 			return
 		case <-v.Changed():
 		case <-lost:
@@ -115,18 +114,14 @@ func (s *restarted) supervise(l *leg) {
 	}
 }
 
-func (s *restarted) finite() bool {
-	return s.method == pb.Maintenance_Snapshot_FullMethodName || s.method == pb.KV_RangeStream_FullMethodName
-}
-
 func (s *restarted) RecvMsg(m any) error {
-	if s.leg == nil {
+	if s.attempt == nil {
 		return status.Error(codes.Internal, "RecvMsg called before the request was sent")
 	}
 	for s.err == nil {
-		err := s.leg.RecvMsg(m)
+		err := s.attempt.RecvMsg(m)
 		if err == nil {
-			err = s.leg.accept(m)
+			err = s.attempt.accept(m)
 		}
 		if err == nil {
 			s.committed.Store(true)
@@ -136,22 +131,23 @@ func (s *restarted) RecvMsg(m any) error {
 			}
 			return nil
 		}
-		s.leg.cancel(nil)
+		s.attempt.cancel(nil)
 		switch {
 		case err == io.EOF:
-		case s.writes && (s.committed.Load() || s.caller.Judge(s.method, s.request, s.opts, err).Outcome != retry.NotApplied):
+		case !s.plan.Repeatable() && (s.committed.Load() || s.Judge(&s.plan, s.request, s.opts, err).Outcome != retry.NotApplied):
 			err = s.stamp(err, retry.Unknown)
 		case !s.committed.Load():
-			if err = s.recover(s.leg, err); err == nil {
+			if err = s.recover(s.attempt, err); err == nil {
 				err = s.begin()
 			}
 			err = s.stamp(err, retry.NotApplied)
-		case errors.As(context.Cause(s.leg.ctx), &moveOn{}):
-			err = status.Errorf(codes.Unavailable, "outrigger: %s failed in the middle of the stream", s.leg.conn.Name())
+		case errors.As(context.Cause(s.attempt.ctx), &failover{}):
+			err = status.Errorf(codes.Unavailable, "outrigger: %s failed in the middle of the stream", s.attempt.conn.Name())
 		case s.ended() != nil:
 			err = s.ended()
 		}
-		if s.err = err; err != nil {
+		s.err = err
+		if err != nil {
 			s.done(err)
 		}
 	}
@@ -163,15 +159,15 @@ func (*restarted) CloseSend() error { return nil }
 func (s *restarted) Context() context.Context { return s.ctx }
 
 func (s *restarted) Header() (metadata.MD, error) {
-	if s.leg == nil {
+	if s.attempt == nil {
 		return nil, nil
 	}
-	return s.leg.Header()
+	return s.attempt.Header()
 }
 
 func (s *restarted) Trailer() metadata.MD {
-	if s.leg == nil {
+	if s.attempt == nil {
 		return nil
 	}
-	return s.leg.Trailer()
+	return s.attempt.Trailer()
 }

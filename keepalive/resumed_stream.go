@@ -14,7 +14,7 @@ import (
 func (s *resumed[Req, Resp, P]) SendMsg(m any) error {
 	req, ok := m.(*Req)
 	if !ok {
-		return status.Errorf(codes.Internal, "outrigger: %s takes %T, not %T", s.method, req, m)
+		return status.Errorf(codes.Internal, "outrigger: %s takes %T, not %T", s.method.Name, req, m)
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -28,14 +28,14 @@ func (s *resumed[Req, Resp, P]) SendMsg(m any) error {
 		return io.EOF
 	}
 	s.protocol.request(req)
-	s.settle()
+	s.notify()
 	return nil
 }
 
 func (s *resumed[Req, Resp, P]) RecvMsg(m any) error {
 	resp, ok := m.(*Resp)
 	if !ok {
-		return status.Errorf(codes.Internal, "outrigger: %s gives %T, not %T", s.method, resp, m)
+		return status.Errorf(codes.Internal, "outrigger: %s gives %T, not %T", s.method.Name, resp, m)
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -56,18 +56,18 @@ func (s *resumed[Req, Resp, P]) RecvMsg(m any) error {
 func (s *resumed[Req, Resp, P]) CloseSend() error {
 	s.locked(func() {
 		s.sendClosed = true
-		s.settle()
+		s.notify()
 	})
 	return nil
 }
 
 func (s *resumed[Req, Resp, P]) Context() context.Context { return s.ctx }
 
-func (s *resumed[Req, Resp, P]) latestLeg() (l *leg) {
-	s.locked(func() { l = s.last })
-	return l
+func (s *resumed[Req, Resp, P]) latestAttempt() (a *attempt) {
+	s.locked(func() { a = s.last })
+	return a
 }
 
-func (s *resumed[Req, Resp, P]) Header() (metadata.MD, error) { return s.latestLeg().Header() }
+func (s *resumed[Req, Resp, P]) Header() (metadata.MD, error) { return s.latestAttempt().Header() }
 
-func (s *resumed[Req, Resp, P]) Trailer() metadata.MD { return s.latestLeg().Trailer() }
+func (s *resumed[Req, Resp, P]) Trailer() metadata.MD { return s.latestAttempt().Trailer() }

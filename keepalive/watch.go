@@ -1,45 +1,37 @@
 package keepalive
 
 import (
-	"math/rand/v2"
 	"strings"
 	"time"
+
+	"github.com/outrigger/outrigger/internal/backoff"
+	"github.com/outrigger/outrigger/internal/pool"
+	"github.com/outrigger/outrigger/internal/rpc"
+	"github.com/outrigger/outrigger/internal/timing"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
-	"github.com/outrigger/outrigger/balancer"
 	"github.com/outrigger/outrigger/health"
-	"github.com/outrigger/outrigger/retry"
 )
 
-const (
-	// refreshInterval is how often the cursors of quiet watches are brought up to date.
-	refreshInterval = 5 * time.Second
-	// progressRetry is how long a caller's progress request waits before it is repeated.
-	progressRetry = 250 * time.Millisecond
-	// A stream returns to its own member at a random time within these bounds after
-	// that has recovered, so that clients do not all move at once.
-	minReturn, maxReturn = 10 * time.Second, 40 * time.Second
-)
-
-// watchProtocol gives the ledger its clock, and makes the calls that it cannot.
+// watchProtocol gives the watchSet its clock, and makes the calls that it cannot.
 type watchProtocol struct {
-	*ledger
-	journey *journey
+	*watchSet
+	stream *stream
 
 	refreshAt, retryAt, returnAt time.Time
 	streamTest
 
-	// The rest belongs to the goroutine that reads the leg.
+	// The rest belongs to the goroutine that reads the attempt.
 	historyChecked bool
 	loginFailure   error
 	refusals       int
 }
 
-func (p *watchProtocol) box() *mailbox[pb.WatchRequest, pb.WatchResponse] { return &p.mailbox }
+func (p *watchProtocol) box() *outbox[pb.WatchRequest, pb.WatchResponse] { return &p.outbox }
 
 // full never holds back the cancel of a known watch, which frees more than it takes.
 func (p *watchProtocol) full(req *pb.WatchRequest) bool {
@@ -50,31 +42,31 @@ func (p *watchProtocol) full(req *pb.WatchRequest) bool {
 // finished is never true: etcd goes on sending events after the caller's last request.
 func (*watchProtocol) finished() bool { return false }
 
-func (p *watchProtocol) begin(l *leg) {
-	traits := traitsOf(l.member.Version)
-	traits.proxy = l.member.Proxy
+func (p *watchProtocol) begin(a *attempt) {
+	traits := traitsOf(a.member.Version)
+	traits.proxy = a.member.Proxy
 	p.restart(traits)
-	p.refreshAt, p.returnAt = time.Now().Add(refreshInterval), time.Time{}
+	p.refreshAt, p.returnAt = time.Now().Add(timing.CursorRefresh), time.Time{}
 	p.historyChecked, p.loginFailure = false, nil
 	p.streamTest = streamTest{quietSince: time.Now(), failures: p.failures}
 }
 
 func (p *watchProtocol) wantsCheck() bool { return p.progress.owed > 0 && p.retryAt.IsZero() }
 
-func (p *watchProtocol) check(now time.Time, l *leg, v *balancer.View) (wake time.Time, move string) {
+func (p *watchProtocol) check(now time.Time, a *attempt, v *pool.View) (wake time.Time, move string) {
 	if !now.Before(p.refreshAt) {
 		p.refreshCursors()
-		p.refreshAt = now.Add(refreshInterval)
+		p.refreshAt = now.Add(timing.CursorRefresh)
 	}
-	if due(now, &p.retryAt, p.progress.owed > 0, progressRetry) {
+	if due(now, &p.retryAt, p.progress.owed > 0, timing.ProgressRetry) {
 		p.retryProgress()
 	}
-	testAt, move := p.testStream(now, l, v)
+	testAt, move := p.testStream(now, a, v)
 	if move != "" {
 		return now, move
 	}
-	home := p.journey.pool.Choose(l.home())
-	if due(now, &p.returnAt, v.Quorum == health.Proven && home != nil && home != l.conn, minReturn+rand.N(maxReturn-minReturn)) {
+	steady := p.stream.Pool.Choose(a.steadyRoute())
+	if due(now, &p.returnAt, v.Quorum == health.Proven && steady != nil && steady != a.conn, backoff.Jitter(timing.StreamReturn, 0.6)) {
 		return now, "spreading streams over the members"
 	}
 	return earliest(p.refreshAt, p.retryAt, p.returnAt, testAt), ""
@@ -100,7 +92,7 @@ func earliest(first time.Time, others ...time.Time) time.Time {
 	return first
 }
 
-func (p *watchProtocol) vet(l *leg, resp *pb.WatchResponse, locked func(func())) error {
+func (p *watchProtocol) verify(a *attempt, resp *pb.WatchResponse, locked func(func())) error {
 	if !resp.GetCreated() {
 		return nil
 	}
@@ -113,9 +105,9 @@ func (p *watchProtocol) vet(l *leg, resp *pb.WatchResponse, locked func(func()))
 	}
 	var err error
 	if resp.GetCanceled() {
-		err = p.vetRefusal(l, resp)
+		err = p.verifyRefusal(a, resp)
 	} else {
-		err = p.vetHistory(l, resp, locked)
+		err = p.verifyHistory(a, resp, locked)
 	}
 	if err == nil && lastAwaited {
 		// Creates that waited together share one verdict on the login. Later ones get their own.
@@ -124,19 +116,19 @@ func (p *watchProtocol) vet(l *leg, resp *pb.WatchResponse, locked func(func()))
 	return err
 }
 
-// vetRefusal renews an expired token. A stream's token is fixed when it opens, so that
-// takes a new leg. If the login fails, the watches that run are left running.
-func (p *watchProtocol) vetRefusal(l *leg, resp *pb.WatchResponse) error {
+// verifyRefusal renews an expired token. A stream's token is fixed when it opens, so that
+// takes a new attempt. If the login fails, the watches that run are left running.
+func (p *watchProtocol) verifyRefusal(a *attempt, resp *pb.WatchResponse) error {
 	_, message, _ := strings.Cut(resp.GetCancelReason(), "desc = ")
 	cause := status.Error(codes.Unauthenticated, message)
-	if message == "" || retry.RuleFor(cause).Action != retry.LogIn {
+	if message == "" || rpc.RuleFor(cause).Action != rpc.LogIn {
 		return nil
 	}
 	if p.loginFailure == nil {
 		p.refusals++
-		err := p.journey.caller.LogIn(l.ctx, l.token, cause, p.refusals)
-		if err == nil || retry.RuleFor(err).Action == retry.FailOver {
-			return moveOn{}
+		err := p.stream.LogIn(a.ctx, a.token, cause, p.refusals)
+		if err == nil || rpc.RuleFor(err).Action == rpc.FailOver {
+			return failover{}
 		}
 		p.loginFailure = err
 	}

@@ -7,14 +7,14 @@ import (
 	"time"
 
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+
+	"github.com/outrigger/outrigger/internal/timing"
+
 	clientv3 "go.etcd.io/etcd/client/v3"
 
 	"github.com/outrigger/outrigger/internal/wait"
 	"github.com/outrigger/outrigger/retry"
 )
-
-// watchOwnKeyAfter spares a short hold the cost of a watch.
-const watchOwnKeyAfter = 200 * time.Millisecond
 
 // claim is one acquisition: a key in the lock's queue. The key with the lowest
 // create revision holds the lock, and that revision is its token.
@@ -57,7 +57,8 @@ func (c *claim) detach() {
 	if _, attached := l.claims[c]; attached && !c.doubtful {
 		l.free = append(l.free, c.number)
 	}
-	if delete(l.claims, c); len(l.claims) == 0 && s.current != l {
+	delete(l.claims, c)
+	if len(l.claims) == 0 && s.current != l {
 		l.end(ErrReleased)
 	} else if c.doubtful && l.ctx.Err() == nil {
 		c.doubtful = false
@@ -82,7 +83,8 @@ func (c *claim) sweep() {
 func (c *claim) retireLease() {
 	c.session.mu.Lock()
 	defer c.session.mu.Unlock()
-	if c.doubtful = true; c.session.current == c.lease {
+	c.doubtful = true
+	if c.session.current == c.lease {
 		c.session.current = nil
 	}
 }
@@ -133,7 +135,7 @@ func (c *claim) win(ctx context.Context, value string, queue bool) error {
 	if ahead != "" && !queue {
 		return ErrLocked
 	}
-	c.watchTimer = time.AfterFunc(watchOwnKeyAfter, func() { c.session.spawn(c.watchOwnKey) })
+	c.watchTimer = time.AfterFunc(timing.WatchOwnKey, func() { c.session.spawn(c.watchOwnKey) })
 	for ahead != "" {
 		if ahead, err = c.awaitDeparture(ctx, ahead); err != nil {
 			return err
@@ -151,7 +153,8 @@ func (c *claim) win(ctx context.Context, value string, queue bool) error {
 func (c *claim) begin() bool {
 	c.session.mu.Lock()
 	defer c.session.mu.Unlock()
-	if c.holding = time.Until(c.lease.until) > c.lease.ttl/2; c.holding {
+	c.holding = time.Until(c.lease.until) > c.lease.ttl/2
+	if c.holding {
 		c.tenure.extend(c.lease.until)
 	}
 	return c.holding
@@ -200,8 +203,7 @@ func (c *claim) abandon(cause error) {
 		c.detach()
 		return
 	}
-	const grace = 250 * time.Millisecond
-	ctx, cancel := context.WithTimeout(c.lease.ctx, grace)
+	ctx, cancel := context.WithTimeout(c.lease.ctx, timing.LeaveQueue)
 	defer cancel()
 	_ = c.leave(ctx, cause) // it goes on in the background
 }

@@ -6,6 +6,9 @@ import (
 	"slices"
 
 	"go.etcd.io/etcd/api/v3/mvccpb"
+
+	"github.com/outrigger/outrigger/internal/timing"
+
 	clientv3 "go.etcd.io/etcd/client/v3"
 
 	"github.com/outrigger/outrigger/internal/wait"
@@ -51,7 +54,7 @@ func Observe(ctx context.Context, cli *clientv3.Client, name string) iter.Seq2[L
 			if err != nil && cli.Ctx().Err() != nil {
 				err = ErrClosed
 			}
-			if err != nil && transient(err) && wait.For(ctx, retryPause) == nil {
+			if err != nil && transient(err) && wait.For(ctx, timing.LockRetry) == nil {
 				continue
 			}
 			if err != nil {
@@ -74,7 +77,8 @@ func readLeader(ctx context.Context, cli *clientv3.Client, prefix string) (Leade
 		var valueless bool
 		kv, err := findFirst(prefix, func(limit int64) ([]*mvccpb.KeyValue, error) {
 			opts := append(clientv3.WithFirstCreate(), clientv3.WithLimit(limit))
-			if valueless = limit == 0; valueless {
+			valueless = limit == 0
+			if valueless {
 				opts = append(opts, clientv3.WithKeysOnly())
 			}
 			resp, err := cli.Get(ctx, prefix, opts...)
@@ -111,5 +115,5 @@ func awaitChange(ctx context.Context, cli *clientv3.Client, name string, leader 
 			return
 		}
 	}
-	_ = wait.For(ctx, retryPause) // the watch failed
+	_ = wait.For(ctx, timing.LockRetry) // the watch failed
 }

@@ -7,6 +7,9 @@ import (
 
 	"go.etcd.io/etcd/api/v3/mvccpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+
+	"github.com/outrigger/outrigger/internal/timing"
+
 	clientv3 "go.etcd.io/etcd/client/v3"
 
 	"github.com/outrigger/outrigger/internal/wait"
@@ -136,7 +139,7 @@ func (c *claim) awaitDeletion(ctx context.Context, key string, gone func() (bool
 		return err
 	}
 	if resp := <-deletions; len(resp.Events) == 0 {
-		_ = wait.For(ctx, retryPause) // the watch failed
+		_ = wait.For(ctx, timing.LockRetry) // the watch failed
 	}
 	return nil
 }

@@ -7,10 +7,12 @@ import (
 	"errors"
 	"fmt"
 	"math"
-	mathrand "math/rand/v2"
 	"slices"
 	"strconv"
 	"time"
+
+	"github.com/outrigger/outrigger/internal/backoff"
+	"github.com/outrigger/outrigger/internal/timing"
 
 	clientv3 "go.etcd.io/etcd/client/v3"
 
@@ -43,9 +45,9 @@ type QuorumConfig struct {
 // All parties must use the same clusters. One that has lost its data must stay out
 // until a TTL has passed and its token key has been restored from the others.
 type Quorum struct {
-	clients []*clientv3.Client
-	cfg     QuorumConfig
-	roster  roster
+	clients    []*clientv3.Client
+	cfg        QuorumConfig
+	clusterIDs clusterIDs
 }
 
 // NewQuorum returns a lock service with one client per cluster. It sends nothing. The first
@@ -67,7 +69,7 @@ func NewQuorum(clients []*clientv3.Client, cfg QuorumConfig) (*Quorum, error) {
 			return nil, fmt.Errorf("%w: numbers %d and %d", ErrSameCluster, j, i)
 		}
 	}
-	return &Quorum{clients: slices.Clone(clients), cfg: cfg, roster: roster{ids: make([]uint64, len(clients))}}, nil
+	return &Quorum{clients: slices.Clone(clients), cfg: cfg, clusterIDs: clusterIDs{ids: make([]uint64, len(clients))}}, nil
 }
 
 func (q *Quorum) majority() int { return len(q.clients)/2 + 1 }
@@ -75,12 +77,12 @@ func (q *Quorum) majority() int { return len(q.clients)/2 + 1 }
 // Lock tries until it has the lock or ctx ends, at random intervals so that rivals do
 // not keep splitting the clusters between them. It is not fair.
 func (q *Quorum) Lock(ctx context.Context, name string) (*QuorumHeld, error) {
-	for window := 20 * time.Millisecond; ; window = min(2*window, q.cfg.StepTimeout) {
+	for window := timing.FirstQuorumRetry; ; window = backoff.Next(window, 0, q.cfg.StepTimeout) {
 		held, err := q.TryLock(ctx, name)
 		if !errors.Is(err, ErrLocked) && !errors.Is(err, ErrNoMajority) {
 			return held, err
 		}
-		if wait.For(ctx, mathrand.N(window)) != nil {
+		if wait.For(ctx, backoff.Within(window)) != nil {
 			return nil, fmt.Errorf("%w: %w", context.Cause(ctx), err)
 		}
 	}
@@ -100,7 +102,7 @@ func (q *Quorum) TryLock(ctx context.Context, name string) (*QuorumHeld, error) 
 		return nil, err
 	}
 	for i, cli := range q.clients {
-		h.seats = append(h.seats, &seat{number: i, cli: cli, settled: make(chan struct{})})
+		h.seats = append(h.seats, &seat{number: i, cli: cli, decided: make(chan struct{})})
 	}
 	if err := h.acquire(ctx); err != nil {
 		_ = h.Release(context.WithoutCancel(ctx)) // what cannot be reached runs out
@@ -125,21 +127,22 @@ func (h *QuorumHeld) acquire(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	if h.tenure.extend(validUntil(start, shortestTTL(stored))); h.tenure.Err() != nil {
+	h.tenure.extend(validUntil(start, shortestTTL(stored)))
+	if h.tenure.Err() != nil {
 		return fmt.Errorf("%w within the TTL", ErrNoMajority)
 	}
 	return nil
 }
 
 func (h *QuorumHeld) take(ctx context.Context, s *seat) error {
-	defer close(s.settled)
+	defer close(s.decided)
 	grant, err := s.cli.Grant(ctx, int64(h.quorum.cfg.TTL.Seconds()))
 	if err != nil {
 		return err
 	}
 	s.lease = grant.ID
 	s.ttl.Store(int64(granted(h.quorum.cfg.TTL, grant.TTL)))
-	if err := h.quorum.roster.note(s.number, grant.GetClusterId()); err != nil {
+	if err := h.quorum.clusterIDs.note(s.number, grant.GetClusterId()); err != nil {
 		return err
 	}
 	resp, err := s.cli.Txn(ctx).If(clientv3.Compare(clientv3.CreateRevision(h.ownerKey), "=", 0)).
@@ -163,7 +166,8 @@ func (h *QuorumHeld) take(ctx context.Context, s *seat) error {
 
 // storeToken includes the clusters that were taken late, unless they know a higher token.
 func (h *QuorumHeld) storeToken(ctx context.Context, s *seat) error {
-	if <-s.settled; !s.taken || s.token >= h.token {
+	<-s.decided
+	if !s.taken || s.token >= h.token {
 		return ErrLocked
 	}
 	resp, err := s.cli.Txn(ctx).If(clientv3.Compare(clientv3.Value(h.ownerKey), "=", h.owner)).

@@ -27,11 +27,11 @@ type QuorumHeld struct {
 	extensions int
 }
 
-// seat is a hold's part on one cluster. Its other fields are final once settled is closed.
+// seat is a hold's part on one cluster. Its other fields are final once decided is closed.
 type seat struct {
 	cli     *clientv3.Client
 	number  int
-	settled chan struct{}
+	decided chan struct{}
 	lease   clientv3.LeaseID
 	taken   bool
 	// token is the highest that the cluster knew.
@@ -67,7 +67,8 @@ func (h *QuorumHeld) Extend(ctx context.Context) error {
 	}
 	start := time.Now()
 	renewed, err := h.onMajority(ctx, func(ctx context.Context, s *seat) error {
-		if <-s.settled; !s.taken {
+		<-s.decided
+		if !s.taken {
 			return ErrLost
 		}
 		renewal, err := s.cli.KeepAliveOnce(ctx, s.lease)
@@ -111,7 +112,8 @@ func (h *QuorumHeld) Release(ctx context.Context) error {
 		}
 	}
 	revocations.Wait()
-	if errs = slices.DeleteFunc(errs, func(err error) bool { return err == nil }); len(h.seats)-len(errs) < h.quorum.majority() {
+	errs = slices.DeleteFunc(errs, func(err error) bool { return err == nil })
+	if len(h.seats)-len(errs) < h.quorum.majority() {
 		return fmt.Errorf("%w: %w", ErrNoMajority, errors.Join(errs...))
 	}
 	return nil
@@ -156,7 +158,8 @@ func (h *QuorumHeld) onMajority(ctx context.Context, step func(context.Context, 
 			if errors.Is(r.err, ErrSameCluster) {
 				return nil, r.err
 			}
-			if failures = append(failures, fmt.Errorf("cluster %d: %w", r.number, r.err)); len(seats)-len(failures) < h.quorum.majority() {
+			failures = append(failures, fmt.Errorf("cluster %d: %w", r.number, r.err))
+			if len(seats)-len(failures) < h.quorum.majority() {
 				return nil, fmt.Errorf("%w: %w", ErrNoMajority, errors.Join(failures...))
 			}
 		}

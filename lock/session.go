@@ -8,16 +8,17 @@ import (
 	"time"
 
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+
+	"github.com/outrigger/outrigger/internal/backoff"
+	"github.com/outrigger/outrigger/internal/rpc"
+	"github.com/outrigger/outrigger/internal/timing"
+
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
 	"github.com/outrigger/outrigger/internal/wait"
-	"github.com/outrigger/outrigger/retry"
 )
-
-// retryPause is the wait between the tries of a step that has to succeed.
-const retryPause = 50 * time.Millisecond
 
 // Session takes locks on one cluster, under a lease that it keeps alive. It is safe for
 // concurrent use: each acquisition has a key of its own, so goroutines exclude each other.
@@ -108,7 +109,7 @@ func (s *Session) spawn(f func()) {
 
 // persist repeats a step that is safe to repeat, until it has a definite answer or ctx ends.
 func (s *Session) persist(ctx context.Context, step func(context.Context) error) error {
-	for limit := s.ttl / 4; ; limit = min(2*limit, 4*s.ttl) {
+	for limit := s.ttl / 4; ; limit = backoff.Next(limit, 0, 4*s.ttl) {
 		// The limit is for clients that would wait on a sick member for ever.
 		try, cancel := context.WithTimeout(ctx, limit)
 		err := step(try)
@@ -116,15 +117,15 @@ func (s *Session) persist(ctx context.Context, step func(context.Context) error)
 		if err == nil || !transient(err) && ctx.Err() == nil {
 			return err
 		}
-		if wait.For(ctx, retryPause) != nil {
+		if wait.For(ctx, timing.LockRetry) != nil {
 			return context.Cause(ctx)
 		}
 	}
 }
 
 func transient(err error) bool {
-	action := retry.RuleFor(err).Action
-	return action == retry.FailOver || action == retry.Retry || errors.Is(err, errNewLeader) || status.Code(err) == codes.Unavailable
+	action := rpc.RuleFor(err).Action
+	return action == rpc.FailOver || action == rpc.Retry || errors.Is(err, errNewLeader) || status.Code(err) == codes.Unavailable
 }
 
 // join attaches a new claim to the current lease, which it grants if there is none.
@@ -177,7 +178,7 @@ func (s *Session) grant(ctx context.Context) error {
 func (s *Session) keep(l *lease) {
 	for interval := s.renewalInterval(l); wait.For(l.ctx, interval) == nil; {
 		ctx, cancel := context.WithTimeout(l.ctx, s.ttl/3)
-		interval = retryPause
+		interval = timing.LockRetry
 		if s.renew(ctx, l) == nil {
 			interval = s.renewalInterval(l)
 		}
@@ -199,15 +200,15 @@ func (s *Session) keep(l *lease) {
 func (s *Session) renewalInterval(l *lease) time.Duration {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	return max(l.ttl/4, retryPause)
+	return max(l.ttl/4, timing.LockRetry)
 }
 
 // renew extends the lease, and the tenure of each of its holders.
 func (s *Session) renew(ctx context.Context, l *lease) error {
-	var witness string
+	var readable string
 	s.mu.Lock()
 	for c := range l.claims {
-		witness = c.key // a key that the user is sure to be allowed to read
+		readable = c.key // a key that the user is sure to be allowed to read
 		break
 	}
 	s.mu.Unlock()
@@ -224,10 +225,10 @@ func (s *Session) renew(ctx context.Context, l *lease) error {
 	ttl := granted(s.ttl, renewal.TTL)
 	until := validUntil(sent, ttl)
 	s.shorten(l, ttl, until)
-	if witness == "" {
+	if readable == "" {
 		return nil
 	}
-	if _, err := confirm(ctx, s.cli, renewal, witness); err != nil {
+	if _, err := confirm(ctx, s.cli, renewal, readable); err != nil {
 		return err
 	}
 	s.mu.Lock()

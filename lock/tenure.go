@@ -7,15 +7,14 @@ import (
 	"sync"
 	"time"
 
+	"github.com/outrigger/outrigger/internal/timing"
+
 	clientv3 "go.etcd.io/etcd/client/v3"
 )
 
-// minTTL is the shortest lease that etcd grants with its default timings.
-const minTTL = 2 * time.Second
-
 func checkTTL(ttl time.Duration) error {
-	if ttl < minTTL || ttl%time.Second != 0 {
-		return fmt.Errorf("lock: the TTL is %v, but must be whole seconds, and %v at least", ttl, minTTL)
+	if ttl < timing.MinLeaseTTL || ttl%time.Second != 0 {
+		return fmt.Errorf("lock: the TTL is %v, but must be whole seconds, and %v at least", ttl, timing.MinLeaseTTL)
 	}
 	return nil
 }
@@ -23,7 +22,7 @@ func checkTTL(ttl time.Duration) error {
 // validUntil counts from when the request was sent, since the server's count began
 // later, and allows for clocks that drift and timers that fire late.
 func validUntil(sent time.Time, ttl time.Duration) time.Time {
-	return sent.Add(ttl - ttl/20 - 10*time.Millisecond)
+	return sent.Add(ttl - ttl/20 - timing.TimerSlack)
 }
 
 var errNewLeader = errors.New("lock: the leader changed during a renewal")
@@ -83,7 +82,8 @@ func (t *tenure) extend(until time.Time) {
 	if !until.After(t.until) {
 		return
 	}
-	if t.until = until; t.timer == nil {
+	t.until = until
+	if t.timer == nil {
 		t.timer = time.AfterFunc(time.Until(until), t.checkClock)
 	} else {
 		t.timer.Reset(time.Until(until))

@@ -18,6 +18,7 @@ import (
 
 	"github.com/outrigger/outrigger/client"
 	"github.com/outrigger/outrigger/health"
+	"github.com/outrigger/outrigger/internal/rpc"
 	"github.com/outrigger/outrigger/retry"
 )
 
@@ -62,7 +63,7 @@ func NewCollector() *Collector {
 		state:       gauge("member_state", "1 for the present state of each endpoint.", "endpoint", "state"),
 		leads:       gauge("member_is_leader", "1 for the leader's endpoint.", "endpoint"),
 	}
-	for _, m := range retry.Methods() {
+	for _, m := range rpc.Methods() {
 		c.methods[m.Name] = m.Name[strings.LastIndex(path.Dir(m.Name), ".")+1:]
 	}
 	c.snapshot.Store(&health.Snapshot{})

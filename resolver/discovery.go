@@ -3,47 +3,22 @@ package resolver
 import (
 	"cmp"
 	"context"
-	"errors"
-	"math/rand/v2"
-	"net"
 	"slices"
 	"sync"
 	"time"
+
+	"github.com/outrigger/outrigger/internal/backoff"
+	"github.com/outrigger/outrigger/internal/endpoint"
+	"github.com/outrigger/outrigger/internal/timing"
 )
-
-// minRefresh is about the least time between two lookups of one entry.
-const minRefresh = time.Second
-
-// ErrResolving is the [Target.Err] of an entry whose first lookup is under way.
-var ErrResolving = errors.New("looking up the name")
-
-// Config configures a [Discovery]. The zero value is usable.
-type Config struct {
-	// DNS answers the lookups. The default is the system's resolver.
-	DNS *net.Resolver
-	// Refresh is about how often names are looked up again. The default is 30 s.
-	Refresh time.Duration
-	// TLS is whether the connection uses it, which decides the SRV service.
-	TLS bool
-	// KeepNames leaves host names as they are given, as a custom dialer expects.
-	KeepNames bool
-}
-
-// Target is one place to keep a connection to.
-type Target struct {
-	// Address is what the dialer receives, and ServerName what TLS verifies.
-	Address, ServerName string
-	// Source is the Address of the [Endpoint] that led here.
-	Source string
-	// Err, if set, is why there is nothing to dial yet. Address is then the entry's.
-	Err error
-}
 
 // Discovery turns endpoints into targets, and keeps those up to date with DNS. When
 // a lookup fails, the last good answer stands.
+//
+// The gRPC resolver has one, and so has the balancer, for the endpoints that clientv3's resolver passes on.
 type Discovery struct {
-	cfg      Config
-	onChange func([]Target)
+	cfg      endpoint.Lookup
+	onChange func([]endpoint.Target)
 	work     sync.WaitGroup
 
 	// mu guards the fields below and those of each entry, and orders the calls of onChange.
@@ -53,21 +28,21 @@ type Discovery struct {
 }
 
 type entry struct {
-	Endpoint
-	targets []Target
-	// stop and hurry are nil if the entry needs no lookup.
-	stop  context.CancelFunc
-	hurry chan struct{}
+	endpoint.Endpoint
+	targets []endpoint.Target
+	// stop and resolveNow are nil if the entry needs no lookup.
+	stop       context.CancelFunc
+	resolveNow chan struct{}
 }
 
 // NewDiscovery returns a discovery that reports each new list of targets to onChange.
-func NewDiscovery(cfg Config, onChange func([]Target)) *Discovery {
-	cfg.Refresh = max(cmp.Or(cfg.Refresh, 30*time.Second), minRefresh)
+func NewDiscovery(cfg endpoint.Lookup, onChange func([]endpoint.Target)) *Discovery {
+	cfg.Refresh = max(cmp.Or(cfg.Refresh, timing.DNSRefresh), timing.MinDNSRefresh)
 	return &Discovery{cfg: cfg, onChange: onChange}
 }
 
 // Set replaces the endpoints, and reports the targets known so far before it returns.
-func (d *Discovery) Set(endpoints []Endpoint) {
+func (d *Discovery) Set(endpoints []endpoint.Endpoint) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	if d.closed {
@@ -87,13 +62,13 @@ func (d *Discovery) Set(endpoints []Endpoint) {
 	d.report()
 }
 
-// Hurry looks the names up again soon, as is due when a connection has failed.
-func (d *Discovery) Hurry() {
+// ResolveNow looks the names up again soon, as is due when a connection has failed.
+func (d *Discovery) ResolveNow() {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	for _, e := range d.entries {
 		select {
-		case e.hurry <- struct{}{}:
+		case e.resolveNow <- struct{}{}:
 		default:
 		}
 	}
@@ -116,26 +91,22 @@ func stopAll(entries []*entry) {
 	}
 }
 
-func (d *Discovery) start(endpoint Endpoint) *entry {
-	e := &entry{Endpoint: endpoint, targets: []Target{endpoint.target(endpoint.Address)}}
-	if endpoint.IsSRV() || d.expands(endpoint.Address) {
-		e.targets[0].Err = ErrResolving
+func (d *Discovery) start(given endpoint.Endpoint) *entry {
+	e := &entry{Endpoint: given, targets: []endpoint.Target{given.Target(given.Address)}}
+	if e.IsSRV() || d.expands(e.Address) {
+		e.targets[0].Err = endpoint.ErrResolving
 		ctx, stop := context.WithCancel(context.Background())
-		e.stop, e.hurry = stop, make(chan struct{}, 1)
+		e.stop, e.resolveNow = stop, make(chan struct{}, 1)
 		d.work.Go(func() { d.follow(ctx, e) })
 	}
 	return e
 }
 
-func (e Endpoint) target(address string) Target {
-	return Target{Address: address, ServerName: e.ServerName, Source: e.Address}
-}
-
 func (d *Discovery) report() {
-	var targets []Target
+	var targets []endpoint.Target
 	for _, e := range d.entries {
 		for _, t := range e.targets {
-			if !slices.ContainsFunc(targets, func(other Target) bool { return other.Address == t.Address }) {
+			if !slices.ContainsFunc(targets, func(other endpoint.Target) bool { return other.Address == t.Address }) {
 				targets = append(targets, t)
 			}
 		}
@@ -150,20 +121,22 @@ func (d *Discovery) follow(ctx context.Context, e *entry) {
 		if err == nil {
 			resolved = true
 			d.update(ctx, e, targets)
-		} else if wait = minRefresh; !resolved {
-			d.update(ctx, e, []Target{d.unresolved(e.Endpoint, err)})
+		} else {
+			wait = timing.MinDNSRefresh
 		}
-		// The jitter keeps a fleet that started together from asking together.
-		wait = wait*3/4 + rand.N(wait/4)
-		if !sleep(ctx, min(wait, minRefresh), nil) || !sleep(ctx, wait-minRefresh, e.hurry) {
+		if !resolved {
+			d.update(ctx, e, []endpoint.Target{d.unresolved(e.Endpoint, err)})
+		}
+		wait -= backoff.Within(wait / 4)
+		if !sleep(ctx, min(wait, timing.MinDNSRefresh), nil) || !sleep(ctx, wait-timing.MinDNSRefresh, e.resolveNow) {
 			return
 		}
 	}
 }
 
 // unresolved leaves a name that has never resolved to the dialer, if that asks the same DNS.
-func (d *Discovery) unresolved(e Endpoint, err error) Target {
-	t := e.target(e.Address)
+func (d *Discovery) unresolved(e endpoint.Endpoint, err error) endpoint.Target {
+	t := e.Target(e.Address)
 	if e.IsSRV() || d.cfg.DNS != nil {
 		t.Err = err
 	}
@@ -179,7 +152,7 @@ func sleep(ctx context.Context, d time.Duration, interrupt <-chan struct{}) bool
 	return ctx.Err() == nil
 }
 
-func (d *Discovery) update(ctx context.Context, e *entry, targets []Target) {
+func (d *Discovery) update(ctx context.Context, e *entry, targets []endpoint.Target) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	if ctx.Err() == nil && !slices.Equal(targets, e.targets) {

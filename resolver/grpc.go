@@ -1,10 +1,15 @@
+// Package resolver is a gRPC resolver for lists of etcd endpoints, which it follows through DNS.
+//
+// It takes every form that clientv3 takes (host:port, http and https URLs, unix and unixs
+// sockets), and srv://DOMAIN or srv://DOMAIN/NAME for SRV discovery.
 package resolver
 
 import (
 	"errors"
 	"fmt"
 
-	"google.golang.org/grpc/credentials"
+	"github.com/outrigger/outrigger/internal/endpoint"
+
 	grpcresolver "google.golang.org/grpc/resolver"
 )
 
@@ -15,41 +20,32 @@ import (
 // Importing the package registers it.
 const Scheme = "outrigger"
 
-func init() { grpcresolver.Register(NewBuilder(Config{})) }
+func init() { grpcresolver.Register(builder{}) }
 
-// NewBuilder returns the resolver with a configuration of its own, for
-// grpc.WithResolvers. It takes TLS and KeepNames from the connection.
-func NewBuilder(cfg Config) grpcresolver.Builder { return builder{cfg} }
-
-type builder struct{ cfg Config }
+type builder struct{}
 
 func (builder) Scheme() string { return Scheme }
 
-func (b builder) Build(target grpcresolver.Target, cc grpcresolver.ClientConn, opts grpcresolver.BuildOptions) (grpcresolver.Resolver, error) {
-	endpoints, err := Parse(target.Endpoint())
+func (builder) Build(target grpcresolver.Target, cc grpcresolver.ClientConn, opts grpcresolver.BuildOptions) (grpcresolver.Resolver, error) {
+	endpoints, err := endpoint.Parse(target.Endpoint())
 	if err == nil && len(endpoints) == 0 {
 		err = errors.New("the target lists no endpoint")
 	}
-	b.cfg.TLS, b.cfg.KeepNames = UsesTLS(opts.DialCreds), opts.Dialer != nil
+	cfg := endpoint.Lookup{TLS: endpoint.UsesTLS(opts.DialCreds), KeepNames: opts.Dialer != nil}
 	for _, e := range endpoints {
-		if !e.Allows(b.cfg.TLS) {
+		if !e.Allows(cfg.TLS) {
 			err = errors.Join(err, fmt.Errorf("endpoint %q: disagrees with the connection's credentials about TLS", e.URL))
 		}
 	}
 	if err != nil {
 		return nil, fmt.Errorf("outrigger: %w", err)
 	}
-	d := NewDiscovery(b.cfg, func(targets []Target) { update(cc, targets) })
+	d := NewDiscovery(cfg, func(targets []endpoint.Target) { update(cc, targets) })
 	d.Set(endpoints)
-	return mounted{d}, nil
+	return grpcResolver{d}, nil
 }
 
-// UsesTLS reports whether a connection with the given credentials is secured.
-func UsesTLS(creds credentials.TransportCredentials) bool {
-	return creds != nil && creds.Info().SecurityProtocol != "insecure"
-}
-
-func update(cc grpcresolver.ClientConn, targets []Target) {
+func update(cc grpcresolver.ClientConn, targets []endpoint.Target) {
 	var state grpcresolver.State
 	var failures error
 	for _, t := range targets {
@@ -62,11 +58,11 @@ func update(cc grpcresolver.ClientConn, targets []Target) {
 	}
 	if len(state.Endpoints) > 0 {
 		_ = cc.UpdateState(state) // a balancer that objects is offered the next change
-	} else if !errors.Is(failures, ErrResolving) {
+	} else if !errors.Is(failures, endpoint.ErrResolving) {
 		cc.ReportError(failures)
 	}
 }
 
-type mounted struct{ *Discovery }
+type grpcResolver struct{ *Discovery }
 
-func (m mounted) ResolveNow(grpcresolver.ResolveNowOptions) { m.Hurry() }
+func (m grpcResolver) ResolveNow(grpcresolver.ResolveNowOptions) { m.Discovery.ResolveNow() }

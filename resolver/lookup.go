@@ -10,13 +10,13 @@ import (
 	"slices"
 	"strconv"
 	"strings"
-	"time"
+
+	"github.com/outrigger/outrigger/internal/endpoint"
+	"github.com/outrigger/outrigger/internal/timing"
 )
 
-const lookupTimeout = 10 * time.Second
-
-func (d *Discovery) lookUp(ctx context.Context, e Endpoint) ([]Target, error) {
-	ctx, cancel := context.WithTimeout(ctx, lookupTimeout)
+func (d *Discovery) lookUp(ctx context.Context, e endpoint.Endpoint) ([]endpoint.Target, error) {
+	ctx, cancel := context.WithTimeout(ctx, timing.DNSTimeout)
 	defer cancel()
 	names := []string{e.Address}
 	if e.IsSRV() {
@@ -38,21 +38,21 @@ func (d *Discovery) lookUp(ctx context.Context, e Endpoint) ([]Target, error) {
 		return nil, failure
 	}
 	slices.Sort(addresses)
-	var targets []Target
+	var targets []endpoint.Target
 	for _, address := range slices.Compact(addresses) {
-		targets = append(targets, e.target(address))
+		targets = append(targets, e.Target(address))
 	}
 	return targets, nil
 }
 
 // lookUpSRV asks for the one service that fits the connection, so that DNS cannot talk a client out of TLS.
-func (d *Discovery) lookUpSRV(ctx context.Context, e Endpoint) (names []string, err error) {
+func (d *Discovery) lookUpSRV(ctx context.Context, e endpoint.Endpoint) (names []string, err error) {
 	service := "etcd-client"
 	if d.cfg.TLS {
 		service += "-ssl"
 	}
-	domain, name, named := strings.Cut(strings.TrimPrefix(e.Address, srvPrefix), "/")
-	if named {
+	domain, name := e.SRV()
+	if name != "" {
 		service += "-" + name
 	}
 	_, records, err := d.cfg.DNS.LookupSRV(ctx, service, "tcp", domain)
@@ -88,7 +88,8 @@ func (d *Discovery) lookUpHost(ctx context.Context, address string) ([]string, e
 	var addresses []string
 	var v4 int
 	for _, ip := range ips {
-		if ip = ip.Unmap(); ip.Is4() {
+		ip = ip.Unmap()
+		if ip.Is4() {
 			v4++
 		}
 		addresses = append(addresses, net.JoinHostPort(ip.String(), port))

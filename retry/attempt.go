@@ -5,24 +5,24 @@ import (
 	"sync"
 	"time"
 
-	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
-	"google.golang.org/protobuf/proto"
 
-	"github.com/outrigger/outrigger/balancer"
-	"github.com/outrigger/outrigger/health"
+	"github.com/outrigger/outrigger/internal/evidence"
+	"github.com/outrigger/outrigger/internal/pool"
+	"github.com/outrigger/outrigger/internal/rpc"
+	"github.com/outrigger/outrigger/internal/timing"
 )
 
-// result is how an attempt ended.
-type result struct {
+// attemptEnd is how an attempt ended.
+type attemptEnd struct {
 	err  error
-	rule Rule
+	rule rpc.Rule
 	// unsent attempts never left the client; abandoned ones were given up in flight.
 	unsent, abandoned bool
 
-	conn  *balancer.Conn
+	conn  *pool.Conn
 	sent  time.Time
 	token string
 	// term and the member's faults are as they stood when it was sent.
@@ -32,15 +32,15 @@ type result struct {
 // attempt is one try on one member. It runs on the caller's goroutine. Only if it
 // is overdue does a second one start, to supervise it.
 type attempt struct {
-	balancer.Directed
-	result
+	pool.Directed
+	attemptEnd
 
-	timed  health.Call
-	call   *call
-	reply  any
-	cancel context.CancelFunc
+	timed   evidence.Call
+	request *request
+	reply   any
+	cancel  context.CancelFunc
 	// beside lists the connections of the attempts that this one hedges.
-	beside []*balancer.Conn
+	beside []*pool.Conn
 
 	// supervised orders the supervisor's writes to the fields below before their reads.
 	supervised sync.WaitGroup
@@ -52,36 +52,38 @@ type attempt struct {
 
 // try is in steps so that little of it is on the stack during the call. With a frame larger
 // than clientv3's, each caller's stack would double once more, which a burst pays for.
-func (c *call) try(ctx context.Context, conn *balancer.Conn, reply any, opts []grpc.CallOption, beside []*balancer.Conn) *result {
-	a := c.newAttempt(ctx, conn, reply, beside)
+func (r *request) try(ctx context.Context, conn *pool.Conn, reply any, opts []grpc.CallOption, beside []*pool.Conn) *attemptEnd {
+	a := r.newAttempt(ctx, conn, reply, beside)
 	defer a.cancel()
 	return a.conclude(ctx, opts, a.invoke(opts))
 }
 
-func (c *call) newAttempt(ctx context.Context, conn *balancer.Conn, reply any, beside []*balancer.Conn) *attempt {
-	v := c.pool.View()
+func (r *request) newAttempt(ctx context.Context, conn *pool.Conn, reply any, beside []*pool.Conn) *attempt {
+	v := r.Pool.View()
 	m, _ := v.Member(conn)
-	a := &c.first
-	if a.call != nil {
+	a := &r.first
+	if a.request != nil {
 		a = new(attempt)
 	}
-	a.call, a.reply, a.beside = c, reply, beside
-	a.result = result{conn: conn, sent: time.Now(), term: v.Term, faults: m.Faults}
-	if c.method != pb.Auth_Authenticate_FullMethodName {
-		a.token = c.Token(ctx)
+	a.request, a.reply, a.beside = r, reply, beside
+	a.attemptEnd = attemptEnd{conn: conn, sent: time.Now(), term: v.Term, faults: m.Faults}
+	if !r.Plan.Method.Has(rpc.Anonymous) {
+		a.token = r.Token(ctx)
 	}
 	// With require-leader, a member that has none refuses a write instead of sitting on it.
-	a.Context, a.cancel = context.WithCancel(c.Outgoing(ctx, a.token, c.plan.need == balancer.Write))
+	a.Context, a.cancel = context.WithCancel(r.Outgoing(ctx, a.token, r.Plan.Need == rpc.NeedWrite))
 	a.Conn, a.Link = conn, conn.Link()
 	return a
 }
 
-func (a *attempt) conclude(ctx context.Context, opts []grpc.CallOption, err error) *result {
-	c := a.call
-	if c.cfg.Observer != nil {
-		c.Report(Event{Kind: AttemptEnded, Method: c.method, Endpoint: a.conn.Name(), Duration: time.Since(a.sent), Err: err})
+func (a *attempt) conclude(ctx context.Context, opts []grpc.CallOption, err error) *attemptEnd {
+	r := a.request
+	if r.cfg.Observer != nil {
+		r.report(Event{Kind: AttemptEnded, Method: r.Plan.Method.Name, Endpoint: a.conn.Name(), Duration: time.Since(a.sent), Err: err})
 	}
-	c.recording.add(Attempt{Endpoint: a.conn.Name(), Hedge: len(a.beside) > 0, Err: err})
+	if r.Attempts != nil {
+		r.Attempts.Add(a.conn.Name(), len(a.beside) > 0, err)
+	}
 	switch {
 	case err == nil:
 	case a.overtaken != nil:
@@ -89,63 +91,58 @@ func (a *attempt) conclude(ctx context.Context, opts []grpc.CallOption, err erro
 	default:
 		a.fail(ctx, err)
 	}
-	return &a.result
+	return &a.attemptEnd
 }
 
 func (a *attempt) invoke(opts []grpc.CallOption) error {
-	c := a.call
+	r := a.request
 	if a.Link == nil {
 		return a.conn.ClosedError()
 	}
-	a.conn.Begin(&a.timed, a.Link, c.shape(), a.sent)
-	var overdue *alarm
-	if c.plan.need != balancer.Named {
-		overdue = c.setAlarm(a)
+	a.conn.Begin(&a.timed, a.Link, r.Plan.Shape, a.sent)
+	var overdue *overdueTimer
+	if r.Plan.Need != rpc.NeedNamed {
+		overdue = r.startTimer(a)
 	}
 	a.conn.InFlight.Add(1)
-	err := c.invoker(&a.Directed, c.method, c.req, a.reply, c.cc, opts...)
+	err := r.Invoker(&a.Directed, r.Plan.Method.Name, r.Message, a.reply, r.ClientConn, opts...)
 	a.conn.InFlight.Add(-1)
 	if err == nil {
 		err = a.accept()
 	}
-	code := status.Code(err)
-	c.clearAlarm(overdue)
+	r.stopTimer(overdue)
 	a.cancel()
 	a.supervised.Wait()
-	a.timed.End(code != codes.Canceled && code != codes.DeadlineExceeded && code != codes.Unavailable)
+	a.timed.End(rpc.Answered(err))
 	return err
 }
 
 // accept hands the reply's evidence to the monitor.
 func (a *attempt) accept() error {
-	header := headerOf(a.reply)
-	plan := a.call.plan
-	if a.timed.Replied(header, plan.provesQuorum) || plan.need == balancer.Named {
+	plan := &a.request.Plan
+	if a.timed.Replied(rpc.HeaderOf(a.reply), plan.ProvesQuorum) || plan.Need == rpc.NeedNamed {
 		return nil
 	}
-	if message, ok := a.reply.(proto.Message); ok {
-		proto.Reset(message)
-	}
-	return status.Errorf(codes.Unavailable, "outrigger: %s answered for another cluster, %x", a.conn.Name(), header.GetClusterId())
+	return a.conn.RejectForeign(a.reply)
 }
 
 // fail judges the attempt's error.
 func (a *attempt) fail(ctx context.Context, err error) {
-	a.err, a.rule = err, a.call.Judge(a.call.method, a.call.req, a.call.opts, err)
+	a.err, a.rule = err, a.request.Judge(&a.request.Plan, a.request.Message, a.request.Opts, err)
 	switch {
-	case !a.Sent():
+	case !a.Sent:
 		a.unsent, a.rule.Outcome = true, NotApplied
 		return
 	case a.givenUp != "" && status.Code(err) == codes.Canceled && ctx.Err() == nil:
 		a.err, a.abandoned = status.Errorf(codes.Unavailable, "outrigger: no reply from %s: %s", a.conn.Name(), a.givenUp), true
 		return
 	}
-	if deadline, bounded := ctx.Deadline(); ctx.Err() != nil || bounded && time.Until(deadline) < time.Millisecond {
+	if deadline, bounded := ctx.Deadline(); ctx.Err() != nil || bounded && time.Until(deadline) < timing.DeadlineReached {
 		// A deadline shorter than the member's patience would otherwise hide its silence for good.
-		if since := a.sent; a.call.plan.need != balancer.Named && len(a.beside) == 0 && !a.conn.ProvenSince(since.Add(-checkInterval)) {
+		if since := a.sent; a.request.Plan.Need != rpc.NeedNamed && len(a.beside) == 0 && !a.conn.ProvenSince(since.Add(-timing.Recheck)) {
 			a.conn.Verify(since)
 		}
-	} else if a.rule.Action == FailOver {
+	} else if a.rule.Action == rpc.FailOver {
 		a.conn.Failed("a call failed: " + status.Convert(err).Message())
 	}
 }

@@ -1,14 +1,9 @@
 package retry
 
 import (
-	"context"
-	"math/rand/v2"
 	"sync/atomic"
-	"time"
 
-	"google.golang.org/grpc/status"
-
-	"github.com/outrigger/outrigger/health"
+	"github.com/outrigger/outrigger/internal/rpc"
 )
 
 // Each call earns a tenth of a retry, so a cluster that fails everything sees
@@ -25,7 +20,7 @@ const (
 	maxHedgeBudget                = 2 * bulkHedgeCost
 )
 
-func hedgeCost(class health.Class) int64 {
+func hedgeCost(class rpc.Class) int64 {
 	if class.Small() {
 		return smallHedgeCost
 	}
@@ -55,22 +50,4 @@ func (b *budget) spend(n int64) bool {
 	}
 	b.balance.Add(n)
 	return false
-}
-
-// maxBackoff caps the wait between attempts, unless the configured first wait is longer.
-const maxBackoff = time.Second
-
-// Backoff waits after the given number of failures in a row, twice as long for each.
-// It returns a gRPC status if ctx ends first.
-func (c *Caller) Backoff(ctx context.Context, failures int) error {
-	wait := min(c.cfg.Backoff<<min(failures-1, 10), max(maxBackoff, c.cfg.Backoff))
-	timer := time.NewTimer(wait + time.Duration(float64(wait)*c.cfg.Jitter*(2*rand.Float64()-1)))
-	defer timer.Stop()
-	select {
-	case <-timer.C:
-	case <-c.pool.Context().Done():
-	case <-ctx.Done():
-		return status.FromContextError(ctx.Err()).Err()
-	}
-	return nil
 }

@@ -33,8 +33,7 @@ type Event struct {
 	Err error
 }
 
-// Report passes an event to [Config.Observer].
-func (c *Caller) Report(e Event) {
+func (c *caller) report(e Event) {
 	if c.cfg.Observer != nil {
 		c.cfg.Observer(e)
 	}

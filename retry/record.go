@@ -48,7 +48,7 @@ func (r *Recorder) Last() Record {
 	return r.last
 }
 
-// recording collects the attempts of one call. A nil one does nothing.
+// recording collects the attempts of one call.
 type recording struct {
 	recorder *Recorder
 	// attempts is guarded by recorder.mu, since hedges end on other goroutines.
@@ -62,13 +62,10 @@ func recordingFor(ctx context.Context) *recording {
 	return nil
 }
 
-func (r *recording) add(a Attempt) {
-	if r == nil {
-		return
-	}
+func (r *recording) Add(endpoint string, hedge bool, err error) {
 	r.recorder.mu.Lock()
 	defer r.recorder.mu.Unlock()
-	r.attempts = append(r.attempts, a)
+	r.attempts = append(r.attempts, Attempt{endpoint, hedge, err})
 }
 
 func (r *recording) finish(record Record) {

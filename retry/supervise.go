@@ -3,16 +3,11 @@ package retry
 import (
 	"time"
 
-	"github.com/outrigger/outrigger/balancer"
 	"github.com/outrigger/outrigger/health"
-)
-
-const (
-	// checkInterval is the longest that a member goes unproven under an overdue call.
-	checkInterval = 500 * time.Millisecond
-	// lastWord is how long a write's reply may trail the news of an election, and
-	// bulkLastWord that of a large one.
-	lastWord, bulkLastWord = 100 * time.Millisecond, time.Second
+	"github.com/outrigger/outrigger/internal/evidence"
+	"github.com/outrigger/outrigger/internal/pool"
+	"github.com/outrigger/outrigger/internal/rpc"
+	"github.com/outrigger/outrigger/internal/timing"
 )
 
 // supervisor watches over an attempt that has taken a while. Whether that is too long is
@@ -33,13 +28,13 @@ type supervisor struct {
 func (a *attempt) supervise(due time.Time) {
 	defer a.supervised.Done()
 	s := supervisor{attempt: a}
-	timer := time.NewTimer(checkInterval)
+	timer := time.NewTimer(timing.Recheck)
 	defer timer.Stop()
-	a.conn.Woke(due)
+	a.conn.TimerRan(due)
 	for a.Err() == nil {
 		s.now = time.Now()
-		s.wake = s.now.Add(max(checkInterval, a.conn.Allowance(s.now)))
-		v := a.call.pool.View()
+		s.wake = s.now.Add(max(timing.Recheck, a.conn.Allowance(s.now)))
+		v := a.request.Pool.View()
 		s.reportDelay()
 		if s.shouldCancel(v) {
 			a.cancel()
@@ -50,7 +45,7 @@ func (a *attempt) supervise(due time.Time) {
 		case <-a.Done():
 		case <-v.Changed():
 		case <-timer.C:
-			a.conn.Woke(s.wake)
+			a.conn.TimerRan(s.wake)
 		}
 	}
 }
@@ -61,24 +56,18 @@ func (s *supervisor) reached(t time.Time) bool {
 		return true
 	}
 	// While evidence keeps putting it off, an old call is looked at less and less often.
-	if t = later(t, s.now.Add(min(s.now.Sub(s.sent)/8, checkInterval))); t.Before(s.wake) {
+	t = evidence.Latest(t, s.now.Add(min(s.now.Sub(s.sent)/8, timing.Recheck)))
+	if t.Before(s.wake) {
 		s.wake = t
 	}
 	return false
-}
-
-func later(a, b time.Time) time.Time {
-	if a.After(b) {
-		return a
-	}
-	return b
 }
 
 func (s *supervisor) reportDelay() {
 	switch {
 	case !s.reached(s.timed.OverdueAt(s.now)):
 		s.overdue = time.Time{}
-		s.timed.Excused(s.now)
+		s.timed.Delayed(s.now)
 	case s.overdue.IsZero():
 		s.overdue, s.checked = s.now, s.now
 		s.timed.Overdue()
@@ -91,38 +80,38 @@ func (s *supervisor) reportDelay() {
 }
 
 func (s *supervisor) recheckAfter() time.Duration {
-	return min(max(4*s.conn.Patience(health.SmallRead), s.checked.Sub(s.overdue)), checkInterval)
+	return min(max(4*s.conn.Patience(rpc.SmallRead), s.checked.Sub(s.overdue)), timing.Recheck)
 }
 
 // stuck reports whether the member answers others and has left this attempt behind.
 func (s *supervisor) stuck() bool {
-	plan := s.call.plan
-	if plan.class == health.Other && plan.kind != Read || !s.reached(s.timed.StuckAt(s.now)) {
+	plan := &s.request.Plan
+	if plan.Class == rpc.Other && plan.Kind != rpc.Read || !s.reached(s.timed.StuckAt(s.now)) {
 		return false
 	}
 	if s.timed.Stuck() {
 		return true
 	}
-	s.reached(s.now.Add(s.conn.Patience(health.SmallRead))) // the proof that it has asked for changes no view
+	s.reached(s.now.Add(s.conn.Patience(rpc.SmallRead))) // the proof that it has asked for changes no view
 	return false
 }
 
 // shouldCancel decides by the view, and says why in givenUp unless a hedge has answered.
-func (s *supervisor) shouldCancel(v *balancer.View) bool {
+func (s *supervisor) shouldCancel(v *pool.View) bool {
 	m, _ := v.Member(s.conn)
-	plan, stuck := s.call.plan, s.stuck()
+	plan, stuck := &s.request.Plan, s.stuck()
 	left := m.State.Out() || s.Link.Retired()
 	switch {
-	case plan.kind == Composite:
+	case plan.Kind == rpc.Composite:
 	case s.connectionLost():
 		s.givenUp = "its connection has stopped delivering"
 	case s.waitedOutQuorum(v, m):
 		s.givenUp = "no member proves quorum"
-	case plan.kind == Read:
+	case plan.Kind == rpc.Read:
 		return s.tryHedge(v, m, stuck)
-	case plan.dispensable() && left && v.Quorum == health.Proven && !s.overdue.IsZero():
+	case s.request.dispensable() && left && v.Quorum == health.Proven && !s.overdue.IsZero():
 		s.givenUp = "another connection answers"
-	case plan.dispensable() && stuck && m.Proxy:
+	case s.request.dispensable() && stuck && m.Proxy:
 		s.givenUp = "the proxy answers other calls"
 	case s.lostInElection(v, m):
 		s.givenUp = "the leader changed while the request was in flight"
@@ -137,23 +126,24 @@ func (s *supervisor) connectionLost() bool {
 		return false
 	}
 	at, dead := s.Link.LostAt()
-	return (dead || s.call.plan.provesQuorum) && s.reached(at)
+	return (dead || s.request.Plan.ProvesQuorum) && s.reached(at)
 }
 
 // waitedOutQuorum reports whether a call with no deadline has used up its wait in
 // flight. etcd sets no limit on a read that waits for its storage, and answers a write
 // within 7 s if it can answer at all.
-func (s *supervisor) waitedOutQuorum(v *balancer.View, m health.Member) bool {
-	c := s.call
-	hopeless := !m.Answering || c.plan.repeatable() && c.plan.need != balancer.LocalRead
-	return hopeless && v.Quorum == health.Lost && !s.overdue.IsZero() && c.givesUp() && s.reached(s.sent.Add(c.cfg.GiveUpAfter))
+func (s *supervisor) waitedOutQuorum(v *pool.View, m health.Member) bool {
+	r := s.request
+	unlikely := !m.Answering || r.Plan.Repeatable() && r.Plan.Need != rpc.NeedLocalRead
+	noAnswerToCome := unlikely && v.Quorum == health.Lost && !s.overdue.IsZero()
+	return noAnswerToCome && r.givesUp() && s.reached(s.sent.Add(r.cfg.GiveUpAfter))
 }
 
 // lostInElection reports whether a write's reply is not to be expected. Had the entry
 // survived the election, a member that has caught up since would have answered.
-func (s *supervisor) lostInElection(v *balancer.View, m health.Member) bool {
-	plan := s.call.plan
-	if s.term == 0 || v.Term <= s.term || !plan.provesQuorum || s.overdue.IsZero() {
+func (s *supervisor) lostInElection(v *pool.View, m health.Member) bool {
+	plan := &s.request.Plan
+	if s.term == 0 || v.Term <= s.term || !plan.ProvesQuorum || s.overdue.IsZero() {
 		return false
 	}
 	// A member that is only slow may still be delivering the reply.
@@ -161,7 +151,7 @@ func (s *supervisor) lostInElection(v *balancer.View, m health.Member) bool {
 	if !gone && !s.reached(s.timed.DeliveredBy()) {
 		return false
 	}
-	if plan.dispensable() {
+	if s.request.dispensable() {
 		return true
 	}
 	if s.deposed.IsZero() {
@@ -169,9 +159,9 @@ func (s *supervisor) lostInElection(v *balancer.View, m health.Member) bool {
 		s.conn.Verify(s.deposed)
 	}
 	caughtUp := m.State == health.Healthy && s.conn.ProvenSince(s.deposed)
-	wait := lastWord + s.conn.Patience(plan.class)
-	if plan.class.Bulk() {
-		wait += bulkLastWord
+	wait := timing.ReplyAfterElection + s.conn.Patience(plan.Class)
+	if plan.Class.Bulk() {
+		wait += timing.BulkReplyAfterElection
 	}
 	return s.reached(s.deposed.Add(wait)) && (caughtUp || gone)
 }

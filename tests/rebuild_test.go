@@ -6,8 +6,12 @@ import (
 	"testing"
 
 	"github.com/stretchr/testify/require"
+
+	"github.com/outrigger/outrigger/internal/rpc"
+
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/metadata"
@@ -182,7 +186,7 @@ func compareWithStock(t *testing.T, once, other *clientv3.Client, nested bool) {
 			unavailable++
 			continue
 		}
-		if retry.IsWrite(pb.KV_Txn_FullMethodName, l.sent) { // reads get no receipt
+		if rpc.PlanFor(pb.KV_Txn_FullMethodName, l.sent).Kind == rpc.Write { // reads get no receipt
 			if settled++; nested {
 				truth := lostReply(l.reply.(*pb.TxnResponse))
 				require.True(t, proto.Equal(truth, got), "step %d: %v\nlost %v\n got %v", step, l.sent, truth, got)

@@ -55,7 +55,8 @@ func (l *listenFlags) listen(hasCertificate bool) (result listener, err error) {
 	private := hasCertificate && !l.tls.ClientCertAuth && !l.trustLocal
 	address := strings.TrimRight(strings.TrimSpace(l.address), "/")
 	scheme, rest, _ := strings.Cut(address, ":")
-	if scheme = strings.ToLower(scheme); secure == "" && (scheme == "https" || scheme == "unixs") {
+	scheme = strings.ToLower(scheme)
+	if secure == "" && (scheme == "https" || scheme == "unixs") {
 		return result, fmt.Errorf("--listen-addr: %s needs --cert-file and --key-file", scheme)
 	}
 	switch scheme {

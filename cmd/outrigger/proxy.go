@@ -64,7 +64,8 @@ func (p *proxyFlags) run(ctx context.Context, upstream *upstreamFlags) error {
 		return err
 	}
 	defer listener.Close()
-	if p.AdvertiseURL = cmp.Or(p.AdvertiseURL, listener.url); p.AdvertiseURL == "" {
+	p.AdvertiseURL = cmp.Or(p.AdvertiseURL, listener.url)
+	if p.AdvertiseURL == "" {
 		return errors.New("to listen on all addresses, give --advertise-client-url too")
 	}
 	p.Credentials = listener.credentials

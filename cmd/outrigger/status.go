@@ -11,6 +11,9 @@ import (
 
 	"github.com/spf13/cobra"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+
+	"github.com/outrigger/outrigger/internal/rpc"
+
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"go.uber.org/zap"
 
@@ -81,10 +84,11 @@ func look(ctx context.Context, cli *clientv3.Client, timeout time.Duration) heal
 		for undecided(client.Health(cli)) && wait.For(ctx, 20*time.Millisecond) == nil {
 		}
 	}
-	if awaitVerdicts(); client.Health(cli).Quorum == health.Proven {
+	awaitVerdicts()
+	if client.Health(cli).Quorum == health.Proven {
 		var reads sync.WaitGroup
 		for range client.Health(cli).Members {
-			reads.Go(func() { _, _ = cli.Get(ctx, health.ProbeKey, clientv3.WithCountOnly()) }) // the snapshot tells how it went
+			reads.Go(func() { _, _ = cli.Get(ctx, rpc.ProbeKey, clientv3.WithCountOnly()) }) // the snapshot tells how it went
 		}
 		reads.Wait()
 		awaitVerdicts()

@@ -5,6 +5,9 @@ import (
 	"errors"
 	"io"
 
+	"github.com/outrigger/outrigger/internal/channel"
+	"github.com/outrigger/outrigger/internal/rpc"
+
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	"google.golang.org/grpc"
@@ -36,7 +39,7 @@ func onBehalf(ctx context.Context) context.Context {
 			md[key] = values
 		}
 	}
-	return retry.WithoutLogin(metadata.NewOutgoingContext(ctx, md))
+	return channel.WithoutLogin(metadata.NewOutgoingContext(ctx, md))
 }
 
 func (r *route) forwardCall(_ any, ctx context.Context, decode func(any) error, _ grpc.UnaryServerInterceptor) (any, error) { //nolint:revive // gRPC's signature
@@ -48,7 +51,7 @@ func (r *route) forwardCall(_ any, ctx context.Context, decode func(any) error, 
 	if err := decode(req); err != nil {
 		return nil, err
 	}
-	if r.name == pb.Maintenance_Defragment_FullMethodName && len(client.Health(r.upstream).Members) > 1 {
+	if method, _ := rpc.Lookup(r.name); method.Kind == rpc.MemberWrite && len(client.Health(r.upstream).Members) > 1 {
 		return nil, status.Error(codes.FailedPrecondition, "outrigger: not applied: the proxy will not choose a member to defragment; connect to the member itself")
 	}
 	if err := r.upstream.ActiveConnection().Invoke(onBehalf(ctx), r.name, req, reply, r.opts...); err != nil {
@@ -67,12 +70,9 @@ func (r *route) forwardCall(_ any, ctx context.Context, decode func(any) error, 
 // unrepeatable changes the code of an unknown write if clientv3 would send it again on that code.
 func (r *route) unrepeatable(req any, err error) error {
 	s := status.Convert(err)
-	repeats := s.Code() == codes.Canceled || s.Code() == codes.DeadlineExceeded
-	switch req.(type) {
-	case *pb.LeaseGrantRequest, *pb.LeaseRevokeRequest, *pb.AlarmRequest, *pb.MoveLeaderRequest:
-		repeats = repeats || s.Code() == codes.Unavailable
-	}
-	if repeats && retry.IsWrite(r.name, req) && retry.OutcomeOf(err) != retry.NotApplied {
+	plan := rpc.PlanFor(r.name, req)
+	repeats := s.Code() == codes.Canceled || s.Code() == codes.DeadlineExceeded || s.Code() == codes.Unavailable && plan.Method.Has(rpc.RetriedByClientv3)
+	if repeats && !plan.Repeatable() && retry.OutcomeOf(err) != retry.NotApplied {
 		return status.Error(codes.Unknown, s.Message())
 	}
 	return err
@@ -85,7 +85,7 @@ func (r *route) forwardStream(_ any, down grpc.ServerStream) error {
 	}
 	ctx, cancel := context.WithCancelCause(onBehalf(down.Context()))
 	defer cancel(nil)
-	if r.name != pb.Maintenance_Snapshot_FullMethodName && r.name != pb.KV_RangeStream_FullMethodName {
+	if method, _ := rpc.Lookup(r.name); !method.Has(rpc.Finite) {
 		defer context.AfterFunc(r.serving, func() { cancel(errDraining) })()
 	}
 	up, err := r.upstream.ActiveConnection().NewStream(ctx, &r.desc, r.name, r.opts...)

@@ -12,7 +12,8 @@ func Has(version string, fixedIn ...string) bool {
 	}
 	var first *semver.Version
 	for _, text := range fixedIn {
-		if first = semver.New(text); first.Major == v.Major && first.Minor == v.Minor {
+		first = semver.New(text)
+		if first.Major == v.Major && first.Minor == v.Minor {
 			break
 		}
 	}

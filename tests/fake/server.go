@@ -5,15 +5,17 @@ import (
 	"slices"
 	"time"
 
+	"github.com/outrigger/outrigger/internal/rpc"
+
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	"google.golang.org/grpc"
+
 	healthpb "google.golang.org/grpc/health/grpc_health_v1"
 	"google.golang.org/grpc/keepalive"
 	"google.golang.org/grpc/metadata"
 	"google.golang.org/grpc/test/bufconn"
 
-	"github.com/outrigger/outrigger/health"
 	"github.com/outrigger/outrigger/internal/wait"
 )
 
@@ -56,7 +58,7 @@ func (m *Member) arrive(method string) (Hook, time.Duration) {
 func (m *Member) interceptUnary(ctx context.Context, req any, info *grpc.UnaryServerInfo, handler grpc.UnaryHandler) (any, error) {
 	call := Call{Member: m, Method: info.FullMethod, Request: req}
 	read, _ := req.(*pb.RangeRequest)
-	if string(read.GetKey()) == health.ProbeKey {
+	if string(read.GetKey()) == rpc.ProbeKey {
 		call.Method = Probe
 	}
 	hook, delay := m.arrive(call.Method)

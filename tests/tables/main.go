@@ -1,11 +1,14 @@
 // Command tables writes the manual's page on methods and errors, and a gRPC service
-// config, from the tables that the retry package runs on.
+// config, from the tables that the library runs on.
 package main
-
-//go:generate go run . ../../docs
 
 import (
 	"bytes"
+
+	"github.com/outrigger/outrigger/internal/rpc"
+
+	//go:generate go run . ../../docs
+
 	_ "embed"
 	"encoding/json"
 	"log"
@@ -13,8 +16,6 @@ import (
 	"path/filepath"
 	"strings"
 	"text/template"
-
-	"github.com/outrigger/outrigger/retry"
 )
 
 //go:embed errors.md.tmpl
@@ -37,7 +38,7 @@ func main() {
 
 func generate() (map[string][]byte, error) {
 	var text bytes.Buffer
-	tables := map[string]any{"Methods": retry.Methods(), "Rules": retry.Rules()}
+	tables := map[string]any{"Methods": rpc.Methods(), "Rules": rpc.Rules()}
 	if err := template.Must(template.New("page").Parse(page)).Execute(&text, tables); err != nil {
 		return nil, err
 	}
@@ -49,8 +50,8 @@ func generate() (map[string][]byte, error) {
 // error, since gRPC's retry policy sees only the method and the status code.
 func serviceConfig() map[string]any {
 	var names []map[string]string
-	for _, m := range retry.Methods() {
-		if m.Kind == retry.Read || m.Kind == retry.Repeatable || m.Kind == retry.Restarted {
+	for _, m := range rpc.Methods() {
+		if m.Kind == rpc.Read || m.Kind == rpc.Repeatable || m.Kind == rpc.Restarted {
 			service, method, _ := strings.Cut(strings.TrimPrefix(m.Name, "/"), "/")
 			names = append(names, map[string]string{"service": service, "method": method})
 		}

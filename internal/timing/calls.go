@@ -1,0 +1,38 @@
+package timing
+
+import "time"
+
+// Retrying.
+const (
+	// FirstBackoff is clientv3's wait between attempts. MaxBackoff lets a call notice the end of an election in time.
+	FirstBackoff, MaxBackoff = 25 * time.Millisecond, Election
+	// GiveUp is how long a call with no deadline waits for a usable member. A cluster restarts in less.
+	GiveUp = 30 * time.Second
+	// DeadlineSkew is how much sooner than the caller's the server's copy of a deadline may expire.
+	DeadlineSkew = 100 * time.Millisecond
+	// DeadlineReached is how close to its deadline a call counts as ended by it.
+	DeadlineReached = time.Millisecond
+)
+
+// Supervising an attempt.
+const (
+	// Recheck is the longest that a member goes unproven under an overdue call.
+	Recheck = 500 * time.Millisecond
+	// HedgePoll is how often a hedge is reconsidered while it waits for the budget, or runs.
+	HedgePoll = 20 * time.Millisecond
+	// MinBulkWait is the least time after which a bulk call is stuck, and FirstBulkWait the time
+	// for a bulk read before any has been timed.
+	MinBulkWait, FirstBulkWait = 5 * MinOverdue, time.Second
+	// ReplyAfterElection is how long a write's reply may trail the news of an election, and
+	// BulkReplyAfterElection how much longer that of a large one.
+	ReplyAfterElection, BulkReplyAfterElection = 4 * MinOverdue, time.Second
+)
+
+const (
+	// MaxBatchWait bounds a call's wait for others to share its request, for distant or stuck members.
+	MaxBatchWait = 5 * time.Millisecond
+	// ReceiptTTL is how long receipts outlast their client. It leaves room for three renewals to fail.
+	ReceiptTTL, ReceiptRenewal = time.Minute, ReceiptTTL / 4
+	// EventDelay lets the events for hooks gather, so that a call does not pay for waking a goroutine.
+	EventDelay = 20 * time.Millisecond
+)
