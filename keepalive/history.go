@@ -44,8 +44,8 @@ func (p *watchProtocol) verifyHistory(a *attempt, created *pb.WatchResponse, loc
 	p.historyChecked = true
 
 	present := created.GetHeader()
-	needsNow := fromProxy(created) && w.next == 0
-	mayLag := !checked && floor > 0 && (fromProxy(created) || present.GetRevision() < floor)
+	needsNow := joinedByProxy(created) && w.next == 0
+	mayLag := !checked && floor > 0 && (joinedByProxy(created) || present.GetRevision() < floor)
 	if needsNow || mayLag {
 		var err error
 		if present, err = p.readPresent(a, w.request.GetKey()); err != nil {

@@ -16,7 +16,7 @@ import (
 )
 
 // leaseProtocol gives the renewals their clock, and keeps them on the leader. etcd answers
-// them one at a time, so only the wait for the next answer needs timed.
+// them one at a time, so only the wait for the next answer needs timing.
 type leaseProtocol struct {
 	*renewals
 	pool *pool.Pool
@@ -34,7 +34,7 @@ type leaseProtocol struct {
 	term, checkedTerm uint64
 	// leader is the attempt's connection if that began on the leader.
 	leader *pool.Conn
-	// avoidedLeader failed an attempt, and is avoided for avoidance, until returnAt.
+	// avoidedLeader failed an attempt, and is avoided until returnAt. avoidance is how long that was set for.
 	avoidedLeader *pool.Conn
 	avoidance     time.Duration
 	returnAt      time.Time

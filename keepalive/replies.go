@@ -14,7 +14,7 @@ func (l *watchSet) reply(resp *pb.WatchResponse) error {
 	if resp.Header == nil {
 		resp.Header = &pb.ResponseHeader{}
 	}
-	if !fromProxy(resp) {
+	if !joinedByProxy(resp) {
 		if err := l.note(resp.Header); err != nil {
 			return err
 		}
@@ -41,9 +41,9 @@ func (l *watchSet) reply(resp *pb.WatchResponse) error {
 	return nil
 }
 
-// fromProxy is true of the reply by which etcd's proxy joins a watch to another. Its revision
+// joinedByProxy is true of the reply by which etcd's proxy joins a watch to another. Its revision
 // is only the one that the watch asked to start from, and may lie in the future.
-func fromProxy(resp *pb.WatchResponse) bool {
+func joinedByProxy(resp *pb.WatchResponse) bool {
 	return resp.GetCreated() && (resp.GetHeader().GetClusterId() == 0 || resp.GetHeader().GetRevision() == 0)
 }
 

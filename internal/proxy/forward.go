@@ -51,10 +51,10 @@ func (r *route) forwardCall(_ any, ctx context.Context, decode func(any) error, 
 	if err := decode(req); err != nil {
 		return nil, err
 	}
-	if method, _ := rpc.Lookup(r.name); method.Kind == rpc.MemberWrite && len(client.Health(r.upstream).Members) > 1 {
+	if r.Kind == rpc.MemberWrite && len(client.Health(r.upstream).Members) > 1 {
 		return nil, status.Error(codes.FailedPrecondition, "outrigger: not applied: the proxy will not choose a member to defragment; connect to the member itself")
 	}
-	if err := r.upstream.ActiveConnection().Invoke(onBehalf(ctx), r.name, req, reply, r.opts...); err != nil {
+	if err := r.upstream.ActiveConnection().Invoke(onBehalf(ctx), r.Name, req, reply, r.opts...); err != nil {
 		return nil, r.unrepeatable(req, err)
 	}
 	if list, ok := reply.(*pb.MemberListResponse); ok {
@@ -70,7 +70,7 @@ func (r *route) forwardCall(_ any, ctx context.Context, decode func(any) error, 
 // unrepeatable changes the code of an unknown write if clientv3 would send it again on that code.
 func (r *route) unrepeatable(req any, err error) error {
 	s := status.Convert(err)
-	plan := rpc.PlanFor(r.name, req)
+	plan := rpc.PlanFor(r.Name, req)
 	repeats := s.Code() == codes.Canceled || s.Code() == codes.DeadlineExceeded || s.Code() == codes.Unavailable && plan.Method.Has(rpc.RetriedByClientv3)
 	if repeats && !plan.Repeatable() && retry.OutcomeOf(err) != retry.NotApplied {
 		return status.Error(codes.Unknown, s.Message())
@@ -85,10 +85,10 @@ func (r *route) forwardStream(_ any, down grpc.ServerStream) error {
 	}
 	ctx, cancel := context.WithCancelCause(onBehalf(down.Context()))
 	defer cancel(nil)
-	if method, _ := rpc.Lookup(r.name); !method.Has(rpc.Finite) {
+	if !r.Has(rpc.Finite) {
 		defer context.AfterFunc(r.serving, func() { cancel(errDraining) })()
 	}
-	up, err := r.upstream.ActiveConnection().NewStream(ctx, &r.desc, r.name, r.opts...)
+	up, err := r.upstream.ActiveConnection().NewStream(ctx, &r.desc, r.Name, r.opts...)
 	switch {
 	case err != nil:
 	case r.desc.ClientStreams:

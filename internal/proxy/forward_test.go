@@ -4,6 +4,9 @@ import (
 	"testing"
 
 	"github.com/stretchr/testify/assert"
+
+	"github.com/outrigger/outrigger/internal/rpc"
+
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	"google.golang.org/grpc/codes"
@@ -26,7 +29,7 @@ func TestOnlyCodesThatWouldRepeatAnUnknownWriteChange(t *testing.T) {
 		{grant, rpctypes.ErrGRPCNoLeader, codes.Unavailable},
 		{get, rpctypes.ErrGRPCCanceled, codes.Canceled},
 	} {
-		got := status.Convert((&route{method: method{name: tc.method}}).unrepeatable(requests[tc.method], tc.err))
+		got := status.Convert((&route{Method: rpc.Method{Name: tc.method}}).unrepeatable(requests[tc.method], tc.err))
 		assert.Equal(t, tc.want, got.Code(), "%s: %v", tc.method, tc.err)
 		assert.Equal(t, status.Convert(tc.err).Message(), got.Message())
 	}

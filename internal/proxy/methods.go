@@ -1,57 +1,30 @@
 package proxy
 
 import (
-	"fmt"
+	"strings"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
-	healthpb "google.golang.org/grpc/health/grpc_health_v1"
+
+	_ "google.golang.org/grpc/health/grpc_health_v1"
 	"google.golang.org/protobuf/reflect/protoreflect"
 	"google.golang.org/protobuf/reflect/protoregistry"
 	"google.golang.org/protobuf/types/known/emptypb"
 )
 
-// A method is an RPC, with the types that carry its messages through the proxy.
-type method struct {
-	name                         string // the full gRPC name
-	clientStreams, serverStreams bool
-	request, reply               protoreflect.MessageType
-}
+// registers its message types
 
-func forwardedMethods() ([]method, error) {
-	const lock, election = "/v3lockpb.Lock/", "/v3electionpb.Election/"
-	observe := opaque(election + "Observe")
-	observe.serverStreams = true
-	methods := []method{
-		opaque(lock + "Lock"), opaque(lock + "Unlock"),
-		opaque(election + "Campaign"), opaque(election + "Proclaim"), opaque(election + "Leader"), opaque(election + "Resign"), observe,
+// messageTypes returns the types that carry a method's messages through the proxy.
+func messageTypes(method string) (request, reply protoreflect.MessageType, err error) {
+	found, _ := protoregistry.GlobalFiles.FindDescriptorByName(protoreflect.FullName(strings.ReplaceAll(method[1:], "/", ".")))
+	d, described := found.(protoreflect.MethodDescriptor)
+	if !described {
+		// The lock and election types come only with the etcd server, so their messages pass as unknown
+		// fields. The client reads a reply's header, which is the first field of each, and all of this type.
+		return (&emptypb.Empty{}).ProtoReflect().Type(), (&pb.DefragmentResponse{}).ProtoReflect().Type(), nil
 	}
-	for _, file := range []protoreflect.FileDescriptor{pb.File_rpc_proto, healthpb.File_grpc_health_v1_health_proto} {
-		for i := range file.Services().Len() {
-			service := file.Services().Get(i)
-			for j := range service.Methods().Len() {
-				m, err := described(service.Methods().Get(j))
-				if err != nil {
-					return nil, err
-				}
-				methods = append(methods, m)
-			}
-		}
+	if request, err = protoregistry.GlobalTypes.FindMessageByName(d.Input().FullName()); err != nil {
+		return nil, nil, err
 	}
-	return methods, nil
-}
-
-// opaque is a method whose generated types come only with the etcd server. Its messages pass
-// as unknown fields. The reply's type has a header and nothing else, since the client reads
-// the header, and each such reply has it as its first field.
-func opaque(name string) method {
-	return method{name: name, request: (&emptypb.Empty{}).ProtoReflect().Type(), reply: (&pb.DefragmentResponse{}).ProtoReflect().Type()}
-}
-
-func described(d protoreflect.MethodDescriptor) (m method, err error) {
-	m = method{name: fmt.Sprintf("/%s/%s", d.Parent().FullName(), d.Name()), clientStreams: d.IsStreamingClient(), serverStreams: d.IsStreamingServer()}
-	if m.request, err = protoregistry.GlobalTypes.FindMessageByName(d.Input().FullName()); err != nil {
-		return m, err
-	}
-	m.reply, err = protoregistry.GlobalTypes.FindMessageByName(d.Output().FullName())
-	return m, err
+	reply, err = protoregistry.GlobalTypes.FindMessageByName(d.Output().FullName())
+	return request, reply, err
 }

@@ -8,10 +8,13 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/outrigger/outrigger/internal/rpc"
+
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/credentials"
 	"google.golang.org/grpc/keepalive"
+	"google.golang.org/protobuf/reflect/protoreflect"
 )
 
 // Config configures a [Proxy].
@@ -51,29 +54,28 @@ func New(upstream *clientv3.Client, cfg Config) (*Proxy, error) {
 		grpc.StaticStreamWindowSize(256<<10), grpc.StaticConnWindowSize(4<<20),
 		grpc.NumStreamWorkers(64), // their stacks have grown already
 	)
-	methods, err := forwardedMethods()
-	if err != nil {
-		return nil, err
-	}
-	p.register(methods)
-	return p, nil
+	return p, p.register()
 }
 
 // route is one method that the proxy forwards.
 type route struct {
 	*Proxy
-	method
-	desc grpc.StreamDesc
+	rpc.Method
+	request, reply protoreflect.MessageType
+	desc           grpc.StreamDesc
 }
 
-func (p *Proxy) register(methods []method) {
+func (p *Proxy) register() (err error) {
 	services := map[string]grpc.ServiceDesc{}
-	for _, m := range methods {
-		serviceName, methodName, _ := strings.Cut(strings.TrimPrefix(m.name, "/"), "/")
-		service, r := services[serviceName], &route{Proxy: p, method: m}
+	for _, m := range rpc.Methods() {
+		serviceName, methodName, _ := strings.Cut(strings.TrimPrefix(m.Name, "/"), "/")
+		service, r := services[serviceName], &route{Proxy: p, Method: m}
+		if r.request, r.reply, err = messageTypes(m.Name); err != nil {
+			return err
+		}
 		service.ServiceName = serviceName
-		if m.serverStreams {
-			r.desc = grpc.StreamDesc{StreamName: methodName, Handler: r.forwardStream, ServerStreams: true, ClientStreams: m.clientStreams}
+		if m.Kind == rpc.Resumed || m.Kind == rpc.Restarted {
+			r.desc = grpc.StreamDesc{StreamName: methodName, Handler: r.forwardStream, ServerStreams: true, ClientStreams: m.Kind == rpc.Resumed}
 			service.Streams = append(service.Streams, r.desc)
 		} else {
 			service.Methods = append(service.Methods, grpc.MethodDesc{MethodName: methodName, Handler: r.forwardCall})
@@ -83,6 +85,7 @@ func (p *Proxy) register(methods []method) {
 	for _, service := range services {
 		p.RegisterService(&service, nil)
 	}
+	return nil
 }
 
 // Draining reports whether [Proxy.Drain] has begun.

@@ -118,6 +118,7 @@ func Methods() []Method {
 		{election + "Leader", Read, 0, nil, ""},
 		{election + "Observe", Restarted, 0, nil, ""},
 		{"/grpc.health.v1.Health/Check", MemberRead, 0, nil, ""},
+		{"/grpc.health.v1.Health/List", MemberRead, 0, nil, ""},
 		{"/grpc.health.v1.Health/Watch", Restarted, 0, nil, ""},
 	}
 }
