@@ -5,7 +5,8 @@ import "time"
 // Retrying.
 const (
 	// FirstBackoff is clientv3's wait between attempts. MaxBackoff lets a call notice the end of an election in time.
-	FirstBackoff, MaxBackoff = 25 * time.Millisecond, Election
+	FirstBackoff = 25 * time.Millisecond
+	MaxBackoff   = Election
 	// GiveUp is how long a call with no deadline waits for a usable member. A cluster restarts in less.
 	GiveUp = 30 * time.Second
 	// DeadlineSkew is how much sooner than the caller's the server's copy of a deadline may expire.
@@ -22,17 +23,20 @@ const (
 	HedgePoll = 20 * time.Millisecond
 	// MinBulkWait is the least time after which a bulk call is stuck, and FirstBulkWait the time
 	// for a bulk read before any has been timed.
-	MinBulkWait, FirstBulkWait = 5 * MinOverdue, time.Second
+	MinBulkWait   = 5 * MinOverdue
+	FirstBulkWait = time.Second
 	// ReplyAfterElection is how long a write's reply may trail the news of an election, and
 	// BulkReplyAfterElection how much longer that of a large one.
-	ReplyAfterElection, BulkReplyAfterElection = 4 * MinOverdue, time.Second
+	ReplyAfterElection     = 4 * MinOverdue
+	BulkReplyAfterElection = time.Second
 )
 
 const (
 	// MaxBatchWait bounds a call's wait for others to share its request, for distant or stuck members.
 	MaxBatchWait = 5 * time.Millisecond
 	// ReceiptTTL is how long receipts outlast their client. It leaves room for three renewals to fail.
-	ReceiptTTL, ReceiptRenewal = time.Minute, ReceiptTTL / 4
+	ReceiptTTL     = time.Minute
+	ReceiptRenewal = ReceiptTTL / 4
 	// EventDelay lets the events for hooks gather, so that a call does not pay for waking a goroutine.
 	EventDelay = 20 * time.Millisecond
 )

@@ -5,7 +5,8 @@ import "time"
 // Looking up names.
 const (
 	// DNSRefresh is the default interval, as in gRPC's own resolver, and MinDNSRefresh spares the DNS server.
-	DNSRefresh, MinDNSRefresh = 30 * time.Second, time.Second
+	DNSRefresh    = 30 * time.Second
+	MinDNSRefresh = time.Second
 	// DNSTimeout leaves the system's resolver time for two tries.
 	DNSTimeout = 10 * time.Second
 )
@@ -13,7 +14,8 @@ const (
 // Dialing.
 const (
 	// FirstReconnect and MaxReconnect bound gRPC's backoff. With its jitter, a member's return is seen within about a second.
-	FirstReconnect, MaxReconnect = 100 * time.Millisecond, 800 * time.Millisecond
+	FirstReconnect = 100 * time.Millisecond
+	MaxReconnect   = 800 * time.Millisecond
 	// Connect is how long a dial and its handshakes may take, which allows for two lost SYNs.
 	Connect = 5 * time.Second
 	// ReconnectSpread is the window in which the clients of a lost connection dial again.
@@ -32,7 +34,8 @@ const (
 const (
 	// A member that has answered nothing for PingAfter is pinged. If its connection then
 	// delivers no byte for PingTimeout, which covers three retransmissions, that is dead.
-	PingAfter, PingTimeout = time.Second, 2 * time.Second
+	PingAfter   = time.Second
+	PingTimeout = 2 * time.Second
 	// MaxRedial bounds the wait between dials in search of a better member behind one endpoint.
 	MaxRedial = 10 * time.Second
 	// FirstRead is how long a member that names a leader gets for its first read. Its peers

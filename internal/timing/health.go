@@ -10,7 +10,8 @@ const (
 	MinGrace = 200 * time.Millisecond
 	// Late is how far behind a peer a suspect may answer before that is counted against it,
 	// and LateWindow how long the count is kept.
-	Late, LateWindow = MinGrace / 2, 3 * time.Second
+	Late       = MinGrace / 2
+	LateWindow = 3 * time.Second
 	// DisprovedFor is how long a member's errors raise no doubt once a probe has shown them not to be its fault.
 	DisprovedFor = 5 * time.Second
 )
@@ -32,7 +33,8 @@ const (
 	// LateRecovery is for a member that answers in fits, whose good spells are longer.
 	LateRecovery = LateWindow / 2
 	// A member that fails again within RelapseWindow needs FirstRelapseRecovery, up to [MaxAvoidance].
-	RelapseWindow, FirstRelapseRecovery = 5 * time.Second, 4 * time.Second
+	RelapseWindow        = 5 * time.Second
+	FirstRelapseRecovery = 4 * time.Second
 	// FirstShapeAvoidance is how long calls go elsewhere after a member has left one of their shape unanswered.
 	FirstShapeAvoidance = time.Second
 )
@@ -52,7 +54,8 @@ const (
 	MaxProbeBackoff = time.Second
 	// Each false alarm doubles the wait between a doubt and its probes, so that a jittery
 	// cluster is not probed for every hiccup. That wait halves every ProbeDelayHalfLife.
-	MaxProbeDelay, ProbeDelayHalfLife = 2 * MinOverdue, 15 * time.Second
+	MaxProbeDelay      = 2 * MinOverdue
+	ProbeDelayHalfLife = 15 * time.Second
 	// OwnProbe is about how long a client goes by the probes of its group, which say nothing of its own connection.
 	OwnProbe = 12 * time.Second
 	// UntimedProof is how old a member's proof may get under calls that no interceptor times.

@@ -7,10 +7,12 @@ const (
 	// SmallCallCost is about what one small call in flight can add to the wait for any other.
 	SmallCallCost = 100 * time.Microsecond
 	// The same for a bulk call is measured. It is FirstBulkCost until then, and MaxBulkCost at most.
-	FirstBulkCost, MaxBulkCost = 50 * time.Millisecond, 250 * time.Millisecond
+	FirstBulkCost = 50 * time.Millisecond
+	MaxBulkCost   = 250 * time.Millisecond
 	// A timer that is late by less than MinLag is noise. MaxLag bounds what one counts for,
 	// since a long pause is over when it is noticed.
-	MinLag, MaxLag = MinOverdue / 5, time.Second
+	MinLag = MinOverdue / 5
+	MaxLag = time.Second
 	// LoadHalfLife is how fast a lag, or the work left by a burst, ceases to count.
 	LoadHalfLife = 500 * time.Millisecond
 	// MaxFirstSample bounds a latency that nothing can be compared with. It may include an election.

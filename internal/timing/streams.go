@@ -15,14 +15,16 @@ const (
 	// A stream through a proxy is asked for a sign of life after ProxiedQuiet, since probes may reach another member.
 	ProxiedQuiet = 2 * time.Second
 	// It gets FirstProxiedAnswer for that, and up to MaxProxiedAnswer if no member behind the proxy is as quick.
-	FirstProxiedAnswer, MaxProxiedAnswer = 500 * time.Millisecond, MaxAvoidance
+	FirstProxiedAnswer = 500 * time.Millisecond
+	MaxProxiedAnswer   = MaxAvoidance
 )
 
 // Lease renewals.
 const (
 	// A renewal may take a sixth of the shortest TTL on its stream, within these bounds.
 	// clientv3 renews at a third, which leaves room for three tries.
-	MinRenewalWait, MaxRenewalWait = 300 * time.Millisecond, 2 * time.Second
+	MinRenewalWait = 300 * time.Millisecond
+	MaxRenewalWait = 2 * time.Second
 	// RenewalBacklog is about how long a renewal may queue in the server, where no urgent one can pass it.
 	RenewalBacklog = 50 * time.Millisecond
 	// FirstLeaderAvoidance is how long renewals keep from a leader that has failed them, up to [MaxAvoidance].
