@@ -25,7 +25,8 @@ func freezeAndWait() {
 	if err := m.Freeze(); err != nil {
 		log.Fatal(err)
 	}
-	// This one has no parent-death signal, as on macOS.
+	// This one has no parent-death signal, as on macOS, and outlasts the kernel's SIGHUP.
+	signal.Ignore(syscall.SIGHUP)
 	sleeper := exec.Command("sleep", "600")
 	sleeper.SysProcAttr = c.workspace.group()
 	if err := sleeper.Start(); err != nil {
