@@ -15,6 +15,7 @@ import (
 	"go.uber.org/zap"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/credentials/insecure"
+	healthpb "google.golang.org/grpc/health/grpc_health_v1"
 
 	"github.com/outrigger/outrigger/client"
 	"github.com/outrigger/outrigger/etcdtest"
@@ -41,8 +42,12 @@ func TestProxyServesLockAndElectionStubsThroughAFault(t *testing.T) {
 func TestProxyHasEveryMethodOfTheStubs(t *testing.T) {
 	t.Parallel()
 	generated := grpc.NewServer()
-	v3lockpb.RegisterLockServer(generated, v3lockpb.UnimplementedLockServer{})
-	v3electionpb.RegisterElectionServer(generated, v3electionpb.UnimplementedElectionServer{})
+	for _, service := range []*grpc.ServiceDesc{
+		&pb.KV_ServiceDesc, &pb.Watch_ServiceDesc, &pb.Lease_ServiceDesc, &pb.Cluster_ServiceDesc, &pb.Maintenance_ServiceDesc,
+		&pb.Auth_ServiceDesc, &v3lockpb.Lock_ServiceDesc, &v3electionpb.Election_ServiceDesc, &healthpb.Health_ServiceDesc,
+	} {
+		generated.RegisterService(service, nil)
+	}
 	forwarded := must(proxy.New(nil, proxy.Config{})).GetServiceInfo()
 	for name, service := range generated.GetServiceInfo() {
 		assert.ElementsMatch(t, service.Methods, forwarded[name].Methods, name)
