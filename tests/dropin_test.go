@@ -5,7 +5,6 @@ import (
 	"net"
 	"os"
 	"path/filepath"
-	"sync"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
@@ -18,6 +17,7 @@ import (
 
 	"github.com/outrigger/outrigger/client"
 	"github.com/outrigger/outrigger/etcdtest"
+	"github.com/outrigger/outrigger/tests/partial"
 )
 
 func TestClientv3PackagesWorkUnchanged(t *testing.T) {
@@ -95,28 +95,5 @@ func TestEveryEndpointFormConnects(t *testing.T) {
 
 // forward relays each connection that l accepts to the next of the targets.
 func forward(tb testing.TB, l net.Listener, targets ...string) {
-	var relays sync.WaitGroup
-	relays.Go(func() {
-		for i := 0; ; i++ {
-			in, err := l.Accept()
-			if err != nil {
-				return
-			}
-			out, err := net.Dial("tcp", targets[i%len(targets)])
-			if err != nil {
-				_ = in.Close()
-				continue
-			}
-			for from, to := range map[net.Conn]net.Conn{in: out, out: in} {
-				relays.Go(func() {
-					_, _ = io.Copy(to, from)
-					_, _ = from.Close(), to.Close()
-				})
-			}
-		}
-	})
-	tb.Cleanup(func() {
-		_ = l.Close()
-		relays.Wait()
-	})
+	tb.Cleanup(partial.Forward(l, targets...))
 }

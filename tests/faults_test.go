@@ -1,9 +1,11 @@
 package tests
 
 import (
+	"context"
 	"flag"
 	"slices"
 	"strings"
+	"sync"
 	"testing"
 	"time"
 
@@ -16,169 +18,162 @@ import (
 	"github.com/outrigger/outrigger/health"
 	"github.com/outrigger/outrigger/retry"
 	"github.com/outrigger/outrigger/tests/load"
+	"github.com/outrigger/outrigger/tests/round"
 )
 
 var unprivileged = flag.Bool("unprivileged", false, "run the fault tests with auth on, as a user who may touch one prefix")
-
-// faultRun is what a client went through during one fault.
-type faultRun struct {
-	load.Summary
-	// servable leaves out the calls that no client could have had served in time.
-	servable load.Summary
-	// gap is the cluster's own longest gap in service.
-	gap time.Duration
-	// comeback is the time from the member's recovery to the client's noticing.
-	comeback time.Duration
-	// elected is whether the term moved.
-	elected bool
-	// watchLag is the worst of three watches, one of which began on each member.
-	watchLag   time.Duration
-	leasesLost int
-}
-
-// awaitCalls waits until a further n calls have ended.
-func awaitCalls(tb testing.TB, run *load.Run, n int) {
-	tb.Helper()
-	from := time.Now()
-	for deadline := from.Add(patience + time.Duration(n)*10*time.Millisecond); ; time.Sleep(100 * time.Millisecond) {
-		if s := run.Summary(from, time.Time{}); s.Calls-s.Pending >= n {
-			return
-		}
-		require.True(tb, time.Now().Before(deadline), "calls do not end")
-	}
-}
-
-// underFault runs the standard load through a fault that lasts for the given number
-// of calls, heals it, and checks the writes and the watches' events against
-// the keys' versions.
-func underFault(tb testing.TB, fault etcdtest.Fault, calls int, opts ...client.Option) faultRun {
-	tb.Helper()
-	ctx := tb.Context()
-	c := startCluster(tb, etcdtest.Config{})
-	cfg := configFor(c)
-	if *unprivileged {
-		cfg.Username, cfg.Password = "app", "secret"
-		require.NoError(tb, c.AddUser(ctx, cfg.Username, cfg.Password, "app/"))
-		require.NoError(tb, c.EnableAuth(ctx))
-	}
-	gauge := must(load.StartGauge(c))
-	defer gauge.Close()
-	cli := connect(tb, cfg, opts...)
-	run := must(load.Start(ctx, cli, load.Config{Prefix: "app/load/"}))
-	defer run.Close()
-	require.NoError(tb, run.WatchEveryMember(bounded(tb), len(c.Members()), func() (*clientv3.Client, error) {
-		return connect(tb, cfg), nil
-	}))
-	awaitCalls(tb, run, 100)
-
-	term := client.Health(cli).Term
-	start := time.Now()
-	victim := must(fault.Inject(ctx, c))
-	awaitCalls(tb, run, calls)
-	require.NoError(tb, c.Heal(ctx))
-	healed := time.Now()
-	awaitState(tb, cli, victim, health.Healthy)
-	r := faultRun{comeback: time.Since(healed), elected: client.Health(cli).Term != term}
-
-	require.NoError(tb, run.Verify(bounded(tb), c.Admin(), notApplied))
-	r.Summary = run.Summary(time.Time{}, time.Time{})
-	r.watchLag, r.leasesLost = run.WatchLag(time.Time{}, time.Time{}), run.LeasesLost(time.Time{}, time.Time{})
-	r.gap = gauge.Gap(start, time.Time{})
-	r.servable = load.Summarize(slices.DeleteFunc(run.Calls(time.Time{}, time.Time{}), func(call load.Call) bool {
-		return spentInGap(call, gauge)
-	}))
-	return r
-}
-
-// spentInGap reports whether the cluster served nobody for nearly all of a call's 5 s. Without
-// pre-vote, as on 3.4, a member that was cut off can spoil that many elections in a row.
-func spentInGap(call load.Call, gauge *load.Gauge) bool {
-	const deadline, slack = 5 * time.Second, 500 * time.Millisecond
-	return call.Duration > deadline-slack && gauge.Gap(call.Start, call.Start.Add(slack)) > deadline-slack
-}
-
-// expectRideThrough judges the calls in s, which are those of r or a part of them.
-func (r faultRun) expectRideThrough(tb testing.TB, fault etcdtest.Fault, s load.Summary) {
-	tb.Helper()
-	expectOnlyUnknownWrites(tb, s)
-	if !fault.Leader && !r.elected {
-		assert.Empty(tb, r.Errors, "failed calls")
-	}
-}
-
-func expectOnlyUnknownWrites(tb testing.TB, s load.Summary) {
-	tb.Helper()
-	assert.Empty(tb, s.Get.Errors, "failed reads")
-	for _, err := range s.Errors {
-		assert.Equal(tb, retry.Unknown, retry.OutcomeOf(err), "%v", err)
-	}
-}
-
-// A client that kept writing into a fault would lose a hundred writes a second.
-const tooManyFailed = 25
 
 func TestCallsRideThroughEveryFault(t *testing.T) {
 	t.Parallel()
 	for _, fault := range etcdtest.Faults() {
 		t.Run(fault.Name, func(t *testing.T) {
 			t.Parallel()
-			r := underFault(t, fault, 500)
-			r.expectRideThrough(t, fault, r.servable)
-			assert.Less(t, r.servable.Failed, tooManyFailed, "gap %v\n%v", r.gap, r.servable)
+			f := startFaultRun(t)
+			r := f.play(t, fault.Inject, 250)
+			// A leader that is only hard for clients to reach goes on leading.
+			_, ailment, _ := strings.Cut(fault.Name, "-")
+			deposed := fault.Leader && !slices.Contains([]string{"blackholed", "delayed", "stuttering"}, ailment)
+			f.expectOnlyWritesInFlightToFail(t, r, deposed)
 		})
 	}
 }
 
-// BenchmarkFaults holds each fault for 15 s and fails if a target is missed.
-func BenchmarkFaults(b *testing.B) {
+func TestExactlyOnceLosesNoCallWithTheLeader(t *testing.T) {
+	t.Parallel()
 	for _, fault := range etcdtest.Faults() {
-		b.Run(fault.Name, func(b *testing.B) {
-			r := underFault(b, fault, *faultSeconds*200)
-			r.expectRideThrough(b, fault, r.Summary)
-
-			limit := 150 * time.Millisecond
-			switch {
-			case fault.Leader:
-				limit += r.gap
-			case strings.HasSuffix(fault.Name, "stuttering"):
-				limit = 200 * time.Millisecond
-			}
-			assert.LessOrEqual(b, r.Get.Slowest, limit, "slowest Get")
-			assert.LessOrEqual(b, max(r.Put.Failed, r.Swap.Failed), 3, "failed writes of one kind")
-			assert.LessOrEqual(b, r.comeback, 2*time.Second, "comeback")
-			assert.LessOrEqual(b, r.watchLag, time.Second, "watch lag")
-			assert.Zero(b, r.leasesLost, "leases lost")
-			report(b, map[string]float64{
-				"failed": float64(r.Failed), "slowest-get-ms": ms(r.Get.Slowest), "gap-ms": ms(r.gap), "comeback-ms": ms(r.comeback),
-				"watch-lag-ms": ms(r.watchLag), "leases-lost": float64(r.leasesLost),
+		if slices.Contains([]string{"leader-killed", "leader-frozen", "leader-isolated", "leader-blackholed"}, fault.Name) {
+			t.Run(fault.Name, func(t *testing.T) {
+				t.Parallel()
+				f := startFaultRun(t, client.WithExactlyOnceWrites("app/receipts"))
+				f.play(t, fault.Inject, 200)
+				assert.Empty(t, f.run.Summary(time.Time{}, time.Time{}).Errors)
 			})
+		}
+	}
+}
+
+func TestFiveMembersLoseNoRead(t *testing.T) {
+	t.Parallel()
+	// Each fault gets the members with the leader first.
+	for name, inject := range map[string]func(*etcdtest.Cluster, []*etcdtest.Member) error{
+		"leader in the minority": func(c *etcdtest.Cluster, m []*etcdtest.Member) error { c.Partition(m[:2], m[2:]); return nil },
+		"leader in the majority": func(c *etcdtest.Cluster, m []*etcdtest.Member) error { c.Partition(m[:3], m[3:]); return nil },
+		"bridge":                 func(c *etcdtest.Cluster, m []*etcdtest.Member) error { c.Partition(m[:2], m[3:]); return nil },
+		"two followers":          func(_ *etcdtest.Cluster, m []*etcdtest.Member) error { m[1].Blackhole(); return m[2].Freeze() },
+		"leader and follower":    func(_ *etcdtest.Cluster, m []*etcdtest.Member) error { m[1].Isolate(); return m[0].Freeze() },
+	} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			reserve(t, heavy)
+			c := startCluster(t, etcdtest.Config{Size: 5})
+			startLoad(t, c, configFor(c)).play(t, func(ctx context.Context, c *etcdtest.Cluster) (*etcdtest.Member, error) {
+				members := c.Members()
+				i := slices.Index(members, must(c.Leader(ctx)))
+				members[0], members[i] = members[i], members[0]
+				return members[0], inject(c, members)
+			}, 300)
 		})
 	}
 }
 
-func ms(d time.Duration) float64 { return float64(d.Milliseconds()) }
+// A faultRun is a steady load on one client, with a record of what that client believed.
+type faultRun struct {
+	cluster *etcdtest.Cluster
+	run     *load.Run
 
-func report(b *testing.B, figures map[string]float64) {
-	b.ReportMetric(0, "ns/op")
-	for unit, n := range figures {
-		b.ReportMetric(n, unit)
-	}
-	if b.Failed() {
-		b.Log(figures)
-	}
+	mu    sync.Mutex // guards views
+	views []view
 }
 
-// BenchmarkOutage fails if the client takes 2 s longer than the cluster to come back.
-func BenchmarkOutage(b *testing.B) {
-	c := startCluster(b, etcdtest.Config{})
-	cli := connect(b, configFor(c))
-	for _, m := range c.Members() {
-		require.NoError(b, m.Kill())
+// A view is a snapshot of the client's, and a time by which it was published.
+type view struct {
+	health.Snapshot
+	at time.Time
+}
+
+// startFaultRun adds a watch on each member, so that one is on the victim.
+func startFaultRun(t *testing.T, opts ...client.Option) *faultRun {
+	t.Helper()
+	reserve(t, busy)
+	var c *etcdtest.Cluster
+	var cfg clientv3.Config
+	if *unprivileged {
+		c, cfg = startWithAuth(t, etcdtest.Config{})
+	} else {
+		c = startCluster(t, etcdtest.Config{})
+		cfg = configFor(c)
 	}
-	time.Sleep(time.Duration(*faultSeconds) * 2 * time.Second)
-	require.NoError(b, c.Heal(b.Context()))
-	healed := time.Now()
-	must(cli.Put(bounded(b), "key", "back"))
-	assert.Less(b, time.Since(healed), 2*time.Second)
-	report(b, map[string]float64{"comeback-ms": ms(time.Since(healed))})
+	f := startLoad(t, c, cfg, opts...)
+	require.NoError(t, f.run.WatchEveryMember(bounded(t), len(c.Members()), func() (*clientv3.Client, error) { return connect(t, cfg), nil }))
+	return f
+}
+
+// startLoad makes 100 calls a second, or as many as the machine can. Their deadline is
+// beyond the test's patience, so that none fails for being slow.
+func startLoad(t *testing.T, c *etcdtest.Cluster, cfg clientv3.Config, opts ...client.Option) *faultRun {
+	t.Helper()
+	f := &faultRun{cluster: c}
+	cli := connect(t, cfg, append(opts, client.WithHooks(client.Hooks{StateChanged: func(s health.Snapshot) {
+		f.mu.Lock()
+		defer f.mu.Unlock()
+		f.views = append(f.views, view{s, time.Now()})
+	}}))...)
+	f.run = must(load.Start(bounded(t), cli, load.Config{Prefix: "app/load/", Gets: 40, Puts: 30, Swaps: 30, Deadline: 4 * patience, MaxPending: 100}))
+	t.Cleanup(f.run.Close)
+	return f
+}
+
+// play holds a fault until the given number of calls, and all before them, have ended and
+// had their events. So a call or a watch that waits for the victim fails the test. Then the
+// client must take the victim back, no read may have failed, and the store must bear out every write.
+func (f *faultRun) play(t *testing.T, inject round.Fault, calls int) round.Record {
+	t.Helper()
+	r, err := round.Script{
+		Before: func(context.Context, round.Record) error { return f.run.AwaitCalls(bounded(t), 30) },
+		Inject: inject,
+		During: func(context.Context, round.Record) error { return f.run.AwaitCalls(bounded(t), calls) },
+		After: func(_ context.Context, r round.Record) error {
+			return load.AwaitState(bounded(t), f.run.Client(), r.Victim, health.Healthy)
+		},
+	}.Play(t.Context(), f.cluster)
+	require.NoError(t, err, "%v", f.run.Summary(time.Time{}, time.Time{}))
+	require.NoError(t, f.run.Verify(bounded(t), f.cluster.Admin(), load.NotApplied))
+	assert.Empty(t, f.run.Summary(time.Time{}, time.Time{}).Get.Errors, "failed reads")
+	return r
+}
+
+// expectOnlyWritesInFlightToFail requires that each failed write is reported as unknown, and
+// began before the client last stopped trusting a member that could lose it. While the
+// client knows its leader and that stays, no write may fail at all.
+func (f *faultRun) expectOnlyWritesInFlightToFail(t *testing.T, r round.Record, deposed bool) {
+	t.Helper()
+	require.NoError(t, f.cluster.WaitHealthy(t.Context()))
+	lastTerm := must(f.cluster.Admin().Get(bounded(t), "app/load/")).Header.RaftTerm
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	var firstTerm uint64
+	var cutoff time.Time
+	for i, v := range f.views {
+		if v.at.Before(r.Injected) {
+			firstTerm = v.Term
+		}
+		victim, until := load.ViewOf(v.Snapshot, r.Victim), time.Now()
+		if i+1 < len(f.views) {
+			until = f.views[i+1].at
+		}
+		// A follower gets the writes by right only where etcd hides its leader.
+		onVictim := v.Writer == victim.Endpoint && (v.Leader == victim.ID || v.Leader == 0)
+		duringFault := until.After(r.Injected) && v.at.Before(r.Healing)
+		// The hook may skip the snapshot in which a short term had a writer.
+		inLostTerm := v.Term < lastTerm && (v.Writer != "" || i > 0 && v.Term != f.views[i-1].Term)
+		knownLost := deposed && v.Term == firstTerm && victim.State != health.Healthy
+		if onVictim && duringFault || inLostTerm && !knownLost {
+			cutoff = until
+		}
+	}
+	for _, err := range f.run.Summary(time.Time{}, time.Time{}).Errors {
+		assert.Equal(t, retry.Unknown, retry.OutcomeOf(err), "%v", err)
+	}
+	late := f.run.Summary(cutoff, time.Time{})
+	assert.Zero(t, late.Failed, "calls that began after %s:\n%v", cutoff.Format("05.000"), late)
 }

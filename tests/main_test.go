@@ -1,11 +1,12 @@
 // Package tests checks Outrigger against real etcd processes.
 //
-// Tests assert what must hold on any machine. Time limits are in the benchmarks.
+// Tests assert what must hold on any machine. Time limits are in the benchmark.
 package tests
 
 import (
 	"context"
 	"flag"
+	"runtime/debug"
 	"slices"
 	"testing"
 	"time"
@@ -18,26 +19,29 @@ import (
 	"github.com/outrigger/outrigger/client"
 	"github.com/outrigger/outrigger/etcdtest"
 	"github.com/outrigger/outrigger/health"
-	"github.com/outrigger/outrigger/retry"
 	"github.com/outrigger/outrigger/tests/harm"
+	"github.com/outrigger/outrigger/tests/load"
 )
 
 // patience bounds every wait for a condition. It is far above any normal duration.
 const patience = 30 * time.Second
 
-var faultSeconds = flag.Int("seconds", 15, "how long the benchmarks hold a fault or a condition")
-
 func TestMain(m *testing.M) {
 	harm.Main()
-	// These tests mostly wait, so more of them fit than there are cores.
-	if err := flag.Set("test.parallel", "3"); err != nil {
+	// It is reserve that limits how many tests run at once.
+	if err := flag.Set("test.parallel", "1000"); err != nil {
 		panic(err)
 	}
+	debug.SetGCPercent(400)
 	m.Run()
 }
 
 func startCluster(tb testing.TB, cfg etcdtest.Config) *etcdtest.Cluster {
 	tb.Helper()
+	reserve(tb, quiet)
+	if cfg.Env == nil {
+		cfg.Env = thriftyMember
+	}
 	c, err := etcdtest.Start(tb.Context(), cfg)
 	require.NoError(tb, err)
 	tb.Cleanup(func() { require.NoError(tb, c.Close()) })
@@ -48,14 +52,7 @@ func startCluster(tb testing.TB, cfg etcdtest.Config) *etcdtest.Cluster {
 func connect(tb testing.TB, cfg clientv3.Config, opts ...client.Option) *clientv3.Client {
 	tb.Helper()
 	cli := open(tb, cfg, opts...)
-	eventually(tb, "all members are known", func() bool {
-		for _, m := range client.Health(cli).Members {
-			if m.State != health.Healthy && m.State != health.Learner {
-				return false
-			}
-		}
-		return client.Health(cli).Quorum == health.Proven
-	})
+	require.NoError(tb, load.AwaitReady(bounded(tb), cli))
 	return cli
 }
 
@@ -97,9 +94,7 @@ func bounded(tb testing.TB) context.Context {
 
 func eventually(tb testing.TB, what string, condition func() bool) {
 	tb.Helper()
-	for deadline := time.Now().Add(patience); !condition(); time.Sleep(5 * time.Millisecond) {
-		require.True(tb, time.Now().Before(deadline), "timed out waiting until %s", what)
-	}
+	require.NoError(tb, load.Until(bounded(tb), what, condition))
 }
 
 // must unwraps the result of a call that the test cannot go on without.
@@ -112,17 +107,10 @@ func must[T any](value T, err error) T {
 
 // verdict returns the client's view of a member.
 func verdict(cli *clientv3.Client, m *etcdtest.Member) health.Member {
-	for _, seen := range client.Health(cli).Members {
-		if "http://"+seen.Endpoint == m.Endpoint() || "https://"+seen.Endpoint == m.Endpoint() {
-			return seen
-		}
-	}
-	return health.Member{}
+	return load.ViewOf(client.Health(cli), m)
 }
 
 func awaitState(tb testing.TB, cli *clientv3.Client, m *etcdtest.Member, state health.State) {
 	tb.Helper()
-	eventually(tb, m.Name+" is "+state.String(), func() bool { return verdict(cli, m).State == state })
+	require.NoError(tb, load.AwaitState(bounded(tb), cli, m, state))
 }
-
-func notApplied(err error) bool { return retry.OutcomeOf(err) == retry.NotApplied }

@@ -3,14 +3,19 @@ package tests
 import (
 	"context"
 	"fmt"
+	"slices"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"testing"
 	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	clientv3 "go.etcd.io/etcd/client/v3"
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/stats"
 
 	"github.com/outrigger/outrigger/client"
 	"github.com/outrigger/outrigger/etcdtest"
@@ -45,6 +50,7 @@ func TestTrafficLeavesASickMemberAndReturns(t *testing.T) {
 	} {
 		t.Run(tc.name, func(t *testing.T) {
 			t.Parallel()
+			reserve(t, busy)
 			c := startCluster(t, etcdtest.Config{})
 			cli := connect(t, configFor(c))
 			run := must(load.Start(t.Context(), cli, load.Config{Gets: 50, Swaps: -1, Deadline: 2 * time.Second}))
@@ -89,6 +95,7 @@ func TestWritesFollowTheLeader(t *testing.T) {
 
 func TestReadsOutliveADefragmentation(t *testing.T) {
 	t.Parallel()
+	reserve(t, flatOut)
 	c := startCluster(t, etcdtest.Config{})
 	cli := connect(t, configFor(c))
 	for i := range 30 {
@@ -99,7 +106,7 @@ func TestReadsOutliveADefragmentation(t *testing.T) {
 	for _, m := range c.Members() {
 		must(cli.Defragment(bounded(t), m.Endpoint()))
 	}
-	require.NoError(t, run.Verify(bounded(t), c.Admin(), notApplied))
+	require.NoError(t, run.Verify(bounded(t), c.Admin(), load.NotApplied))
 	assert.Empty(t, run.Summary(time.Time{}, time.Time{}).Errors)
 }
 
@@ -123,24 +130,38 @@ func TestReadOnlyTxnsSurviveTheLeadersDeath(t *testing.T) {
 	readers.Wait()
 }
 
+// onPut learns where each Put is going, once its member is picked and before its request is sent.
+type onPut struct {
+	wiretap
+	sending func(address string)
+}
+
+func (o *onPut) HandleRPC(_ context.Context, s stats.RPCStats) {
+	if header, ok := s.(*stats.OutHeader); ok && header.FullMethod == pb.KV_Put_FullMethodName {
+		o.sending(header.RemoteAddr.String())
+	}
+}
+
 func TestLostReplyIsReportedUnknownAndNotReplayed(t *testing.T) {
 	t.Parallel()
 	c := startCluster(t, etcdtest.Config{})
-	cli := connect(t, configFor(c))
-	must(cli.Put(bounded(t), "key", "first"))
-	leader := must(c.Leader(t.Context()))
-	eventually(t, "the leader is known", func() bool { return client.Health(cli).Leader == leader.ID() })
+	must(c.Admin().Put(bounded(t), "key", "first"))
 	version := func() int64 { return must(c.Admin().Get(bounded(t), "key")).Kvs[0].Version }
+	var taker atomic.Pointer[etcdtest.Member]
+	cfg := configFor(c)
+	cfg.DialOptions = []grpc.DialOption{grpc.WithStatsHandler(&onPut{sending: func(address string) {
+		m := c.Members()[slices.Index(hostPorts(c.Members()...), address)]
+		if taker.CompareAndSwap(nil, m) {
+			m.DropReplies()
+		}
+	}})}
+	cli := connect(t, cfg)
 
-	leader.DropReplies()
 	failed := make(chan error)
-	go func() {
-		_, err := cli.Put(bounded(t), "key", "second")
-		failed <- err
-	}()
+	go func() { failed <- errorOf(cli.Put(bounded(t), "key", "second")) }()
 	eventually(t, "the write is committed", func() bool { return version() == 2 })
-	leader.ResetConnections()
-	require.NoError(t, leader.Heal())
+	taker.Load().ResetConnections()
+	require.NoError(t, taker.Load().Heal())
 
 	err := <-failed
 	require.ErrorContains(t, err, "outcome unknown")

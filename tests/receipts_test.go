@@ -20,6 +20,7 @@ import (
 	"github.com/outrigger/outrigger/client"
 	"github.com/outrigger/outrigger/etcdtest"
 	"github.com/outrigger/outrigger/retry"
+	"github.com/outrigger/outrigger/tests/load"
 )
 
 // startOnce returns an exactly-once client with one receipt open, and a stock client.
@@ -146,7 +147,7 @@ func TestWritesOverTheReceiptsAreRefused(t *testing.T) {
 		_, err := once.Do(bounded(t), op)
 		require.ErrorContains(t, err, "keeps its receipts")
 		require.Equal(t, codes.InvalidArgument, status.Code(err))
-		require.True(t, notApplied(err))
+		require.True(t, load.NotApplied(err))
 	}
 	require.EqualValues(t, 1, versionOf(t, other, "first"))
 	must(once.Delete(bounded(t), "a", clientv3.WithRange("receipts/v1/")))
@@ -160,7 +161,7 @@ func TestReceiptsNeedPermission(t *testing.T) {
 	must(c.Admin().Put(bounded(t), "k", "v", clientv3.WithLease(othersLease)))
 	_, err := connect(t, user, client.WithExactlyOnceWrites("receipts")).Put(bounded(t), "app/k", "v")
 	require.ErrorContains(t, err, `permission to read and write the keys under "receipts/v1/"`)
-	require.True(t, notApplied(err))
+	require.True(t, load.NotApplied(err))
 
 	allowed := connect(t, user, client.WithExactlyOnceWrites("app/receipts"))
 	write(t, allowed, "app/k", 1)

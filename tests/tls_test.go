@@ -19,6 +19,7 @@ import (
 	"github.com/outrigger/outrigger/etcdtest"
 	"github.com/outrigger/outrigger/health"
 	"github.com/outrigger/outrigger/tests/fakedns"
+	"github.com/outrigger/outrigger/tests/load"
 )
 
 func TestEachMemberIsVerifiedAgainstItsOwnName(t *testing.T) {
@@ -74,7 +75,7 @@ func TestCallsFailAtOnceWhenNoEndpointPassesVerification(t *testing.T) {
 		_, err := cli.Put(bounded(t), "k", "v")
 		require.ErrorContains(t, err, cause)
 		assert.Equal(t, codes.FailedPrecondition, status.Code(err))
-		assert.True(t, notApplied(err))
+		assert.True(t, load.NotApplied(err))
 		require.ErrorContains(t, expectEnd(t, cli.Watch(bounded(t), "k")), cause)
 		require.NoError(t, cli.Close())
 	}

@@ -8,31 +8,24 @@ import (
 	"sync"
 	"time"
 
+	clientv3 "go.etcd.io/etcd/client/v3"
+	"go.uber.org/zap"
+
 	"github.com/outrigger/outrigger/etcdtest"
-	"github.com/outrigger/outrigger/internal/wait"
 	"github.com/outrigger/outrigger/tests/load"
+	"github.com/outrigger/outrigger/tests/round"
 )
-
-// The healthy time before and after each fault.
-const leadIn, recovery = time.Second, 2 * time.Second
-
-// A round is one fault with the healthy time around it. Calls count toward the
-// round in which they start. Moments still to come are zero.
-type round struct {
-	fault                        etcdtest.Fault
-	start, injected, healed, end time.Time
-}
 
 // A demo is one run: the script acts on it while a display watches.
 type demo struct {
 	options
 	cluster *etcdtest.Cluster
 	gauge   *load.Gauge
-	runners []*runner
+	runs    []*load.Run // one for each contender
 	began   time.Time
 
-	mu     sync.Mutex // guards the fields below
-	rounds []round
+	mu     sync.Mutex     // guards the fields below
+	rounds []round.Record // one for each fault so far
 	events []event
 }
 
@@ -45,7 +38,7 @@ type event struct {
 func runDemo(ctx context.Context, opts options, out io.Writer) (err error) {
 	d := &demo{options: opts}
 	fmt.Fprintf(out, "Starting 3 etcd members on loopback. This takes about %.0f s.\n", d.planned().Seconds())
-	fmt.Fprintf(out, "Each client: 100 Get/s, 50 Put/s, 50 compare-and-swap/s, %.0f s deadlines,\n", deadline.Seconds())
+	fmt.Fprintf(out, "Each client: 100 Get/s, 50 Put/s, 50 compare-and-swap/s, %.0f s deadlines,\n", load.StandardDeadline.Seconds())
 	fmt.Fprint(out, "ten 5 s leases, and a watch that starts on each member.\n\n")
 	if d.cluster, err = etcdtest.Start(ctx, etcdtest.Config{Size: 3}); err != nil {
 		return err
@@ -56,12 +49,12 @@ func runDemo(ctx context.Context, opts options, out io.Writer) (err error) {
 	}
 	defer d.gauge.Close()
 	for _, c := range opts.contenders {
-		r, err := c.start(ctx, d.cluster.Endpoints())
+		run, err := c.Start(ctx, clientv3.Config{Endpoints: d.cluster.Endpoints(), Logger: zap.NewNop()}, load.Config{})
 		if err != nil {
-			return fmt.Errorf("%s: %w", c.name, err)
+			return fmt.Errorf("%s: %w", c.Name, err)
 		}
-		defer r.close()
-		d.runners = append(d.runners, r)
+		defer run.Close()
+		d.runs = append(d.runs, run)
 	}
 
 	d.began = time.Now()
@@ -77,70 +70,52 @@ func runDemo(ctx context.Context, opts options, out io.Writer) (err error) {
 
 // planned estimates the length of the script, allowing a second for each heal.
 func (d *demo) planned() time.Duration {
-	return time.Duration(len(d.faults)) * (leadIn + d.hold + time.Second + recovery)
+	return time.Duration(len(d.faults)) * (round.LeadIn + d.hold + time.Second + round.Recovery)
 }
 
 func (d *demo) play(ctx context.Context) error {
-	for _, fault := range d.faults {
-		if err := d.playRound(ctx, fault); err != nil {
+	for i, fault := range d.faults {
+		script := round.Timed(fault.Inject, d.hold)
+		script.Progress = func(r round.Record) { d.record(i, r) }
+		if _, err := script.Play(ctx, d.cluster); err != nil {
 			return fmt.Errorf("%s: %w", fault.Name, err)
 		}
 	}
 	d.announce("waiting for the last calls")
-	var stopping sync.WaitGroup
-	for _, r := range d.runners {
-		defer context.AfterFunc(ctx, r.load.Close)()
-		stopping.Go(r.load.Stop)
+	for _, run := range d.runs {
+		defer context.AfterFunc(ctx, run.Close)()
 	}
-	stopping.Wait()
+	load.StopAll(d.runs...)
 	d.announce("done")
 	return ctx.Err()
 }
 
-func (d *demo) playRound(ctx context.Context, fault etcdtest.Fault) error {
+// record keeps the progress of round i, and announces the stage that has begun.
+func (d *demo) record(i int, r round.Record) {
 	d.mu.Lock()
-	d.rounds = append(d.rounds, round{fault: fault, start: time.Now()})
-	r := &d.rounds[len(d.rounds)-1]
+	d.rounds = append(d.rounds[:i], r)
 	d.mu.Unlock()
-	if err := wait.For(ctx, leadIn); err != nil {
-		return err
+	switch {
+	case !r.End.IsZero():
+	case !r.Healed.IsZero():
+		d.announce("all members healthy")
+	case !r.Healing.IsZero():
+		d.announce("healing")
+	case !r.Injected.IsZero():
+		d.announce(d.faults[i].Description)
 	}
-
-	d.stamp(&r.injected)
-	d.announce(fault.Description)
-	if _, err := fault.Inject(ctx, d.cluster); err != nil {
-		return err
-	}
-	if err := wait.For(ctx, d.hold-time.Since(r.injected)); err != nil {
-		return err
-	}
-
-	d.stamp(&r.healed)
-	d.announce("healing")
-	if err := d.cluster.Heal(ctx); err != nil {
-		return err
-	}
-	d.announce("all members healthy")
-	defer d.stamp(&r.end)
-	return wait.For(ctx, recovery)
 }
 
 func (d *demo) verify(ctx context.Context, out io.Writer) error {
 	ctx, cancel := context.WithTimeout(ctx, time.Minute)
 	defer cancel()
-	for _, r := range d.runners {
-		if err := r.load.Verify(ctx, d.cluster.Admin(), r.notApplied); err != nil {
-			return fmt.Errorf("checking the writes of %s: %w", r.name, err)
+	for i, c := range d.contenders {
+		if err := d.runs[i].Verify(ctx, d.cluster.Admin(), c.NotApplied); err != nil {
+			return fmt.Errorf("checking the writes of %s: %w", c.Name, err)
 		}
 	}
 	fmt.Fprintln(out, "Checked from key versions: no write applied twice, no acknowledged write lost,\nno event lost or repeated.")
 	return nil
-}
-
-func (d *demo) stamp(moment *time.Time) {
-	d.mu.Lock()
-	defer d.mu.Unlock()
-	*moment = time.Now()
 }
 
 func (d *demo) announce(text string) {
@@ -149,7 +124,7 @@ func (d *demo) announce(text string) {
 	d.events = append(d.events, event{time.Since(d.began), text})
 }
 
-func (d *demo) progress() ([]round, []event) {
+func (d *demo) progress() ([]round.Record, []event) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	return slices.Clone(d.rounds), slices.Clone(d.events)

@@ -49,8 +49,8 @@ func (p *plainLog) draw() {
 	}
 	p.printed = len(events)
 	line := fmt.Sprintf("%5.1fs", time.Since(p.demo.began).Seconds())
-	for _, r := range p.demo.runners {
-		line += fmt.Sprintf("  %s: %s", r.name, totals(r.load.Calls(time.Time{}, time.Time{})))
+	for i, run := range p.demo.runs {
+		line += fmt.Sprintf("  %s: %s", p.demo.contenders[i].Name, totals(run.Calls(time.Time{}, time.Time{})))
 	}
 	fmt.Fprintln(p.out, line)
 }

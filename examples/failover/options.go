@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/outrigger/outrigger/etcdtest"
+	"github.com/outrigger/outrigger/tests/load"
 )
 
 type options struct {
@@ -24,7 +25,7 @@ func parseOptions(args []string, help io.Writer) (opts options, err error) {
 	flags.SetOutput(io.Discard)
 	faults := flags.String("faults", "follower-isolated,leader-killed,follower-frozen", "comma-separated `names` of the faults to inject in turn, or all")
 	clients := flags.String("clients", "clientv3,outrigger,exactly-once", "comma-separated `names` of the clients to compare, or all")
-	flags.DurationVar(&opts.hold, "hold", 8*time.Second, "how long each fault lasts; calls have a deadline of "+deadline.String())
+	flags.DurationVar(&opts.hold, "hold", 8*time.Second, "how long each fault lasts; calls have a deadline of "+load.StandardDeadline.String())
 
 	switch err := flags.Parse(args); {
 	case errors.Is(err, flag.ErrHelp):
@@ -40,7 +41,7 @@ func parseOptions(args []string, help io.Writer) (opts options, err error) {
 	if opts.faults, err = choose(*faults, etcdtest.Faults(), func(f etcdtest.Fault) string { return f.Name }); err != nil {
 		return opts, fmt.Errorf("-faults: %w", err)
 	}
-	if opts.contenders, err = choose(*clients, contenders(), func(c contender) string { return c.name }); err != nil {
+	if opts.contenders, err = choose(*clients, contenders(), func(c contender) string { return c.Name }); err != nil {
 		return opts, fmt.Errorf("-clients: %w", err)
 	}
 	return opts, nil
@@ -79,6 +80,6 @@ func printHelp(w io.Writer, flags *flag.FlagSet) {
 	}
 	fmt.Fprint(w, "\nClients:\n")
 	for _, c := range contenders() {
-		fmt.Fprintf(w, "  %-21s%s\n", c.name, c.description)
+		fmt.Fprintf(w, "  %-21s%s\n", c.Name, c.description)
 	}
 }

@@ -3,56 +3,30 @@ package main
 import (
 	"fmt"
 	"io"
-	"strconv"
 	"strings"
 	"text/tabwriter"
 	"time"
-
-	"github.com/outrigger/outrigger/tests/load"
 )
 
-// A result is how one runner fared in one round.
-type result struct {
-	runner *runner
-	round  round
-	calls  load.Summary
-}
-
-// A column is one measure in the final table.
-type column struct {
-	title string
-	cell  func(result) string
-}
-
-func columns() []column {
-	return []column{
-		{"calls", func(r result) string { return strconv.Itoa(r.calls.Calls) }},
-		{"failed", func(r result) string { return strconv.Itoa(r.calls.Failed) }},
-		{"worst read", func(r result) string { return brief(r.calls.Get.Slowest) }},
-		{"worst write", func(r result) string { return brief(max(r.calls.Put.Slowest, r.calls.Swap.Slowest)) }},
-		{"watch lag", func(r result) string { return brief(r.runner.load.WatchLag(r.round.start, r.round.end)) }},
-		{"leases lost", func(r result) string { return strconv.Itoa(r.runner.load.LeasesLost(r.round.start, r.round.end)) }},
-	}
-}
-
+// printTable counts each call toward the round in which it started.
 func printTable(out io.Writer, d *demo) {
 	fmt.Fprintln(out)
 	table := tabwriter.NewWriter(out, 0, 0, 2, ' ', 0)
-	printRow := func(fault, gap, client string, cell func(column) string) {
-		cells := []string{fault, gap, client}
-		for _, c := range columns() {
-			cells = append(cells, fmt.Sprintf("%*s", len(c.title), cell(c)))
-		}
-		fmt.Fprintln(table, strings.Join(cells, "\t"))
-	}
-	printRow("fault", "etcd gap", "client", func(c column) string { return c.title })
+	titles := []string{"calls", "failed", "worst read", "worst write", "watch lag", "leases lost"}
+	fmt.Fprintln(table, "fault\tetcd gap\tclient\t"+strings.Join(titles, "\t"))
 	rounds, _ := d.progress()
-	for _, round := range rounds {
-		fault, gap := round.fault.Name, fmt.Sprintf("%8s", brief(d.gauge.Gap(round.start, round.end)))
-		for _, r := range d.runners {
-			res := result{runner: r, round: round, calls: r.load.Summary(round.start, round.end)}
-			printRow(fault, gap, r.name, func(c column) string { return c.cell(res) })
-			fault, gap = "", ""
+	for n, r := range rounds {
+		lead := fmt.Sprintf("%s\t%8s", d.faults[n].Name, brief(d.gauge.Gap(r.Start, r.End)))
+		for i, run := range d.runs {
+			s := run.Summary(r.Start, r.End)
+			figures := []any{s.Calls, s.Failed, brief(s.Get.Slowest), brief(max(s.Put.Slowest, s.Swap.Slowest)),
+				brief(run.WatchLag(r.Start, r.End)), run.LeasesLost(r.Start, r.End)}
+			fmt.Fprintf(table, "%s\t%s", lead, d.contenders[i].Name)
+			for column, figure := range figures {
+				fmt.Fprintf(table, "\t%*v", len(titles[column]), figure)
+			}
+			fmt.Fprintln(table)
+			lead = "\t"
 		}
 	}
 	table.Flush()

@@ -9,6 +9,7 @@ import (
 	"golang.org/x/term"
 
 	"github.com/outrigger/outrigger/tests/load"
+	"github.com/outrigger/outrigger/tests/round"
 )
 
 // ANSI styles.
@@ -61,12 +62,12 @@ func (t *timeline) frame(a axis) []string {
 	}
 	lines := []string{
 		row(fmt.Sprintf("%.0f s", time.Since(a.origin).Seconds()), t.paint(bold, status)),
-		row("fault", t.paint(magenta, faultBars(a, rounds))),
+		row("fault", t.paint(magenta, t.faultBars(a, rounds))),
 	}
-	for _, r := range t.demo.runners {
-		calls := r.load.Calls(a.origin, time.Time{})
+	for i, run := range t.demo.runs {
+		calls := run.Calls(a.origin, time.Time{})
 		lines = append(lines, "",
-			t.paint(bold, fmt.Sprintf("%-10s", r.name))+totals(calls),
+			t.paint(bold, fmt.Sprintf("%-10s", t.demo.contenders[i].Name))+totals(calls),
 			row("  reads", t.strip(a, calls, true)),
 			row("  writes", t.strip(a, calls, false)),
 		)
@@ -88,20 +89,20 @@ func (t *timeline) paint(style, text string) string {
 }
 
 // faultBars draws a bar for each fault, with the name starting inside it.
-func faultBars(a axis, rounds []round) string {
+func (t *timeline) faultBars(a axis, rounds []round.Record) string {
 	cells := []rune(strings.Repeat(" ", a.cells))
-	for _, r := range rounds {
-		if r.injected.IsZero() {
+	for n, r := range rounds {
+		if r.Injected.IsZero() {
 			continue
 		}
-		if r.healed.IsZero() {
-			r.healed = time.Now()
+		if r.Healing.IsZero() {
+			r.Healing = time.Now()
 		}
-		first, last := a.cell(r.injected), a.cell(r.healed)
+		first, last := a.cell(r.Injected), a.cell(r.Healing)
 		for i := first; i <= last; i++ {
 			cells[i] = '━'
 		}
-		copy(cells[first:], []rune("┣"+r.fault.Name))
+		copy(cells[first:], []rune("┣"+t.demo.faults[n].Name))
 	}
 	return string(cells)
 }

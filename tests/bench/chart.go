@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/outrigger/outrigger/tests/load"
+	"github.com/outrigger/outrigger/tests/round"
 )
 
 // The chart has no background, so its colours are mid-tones that show on white and on black.
@@ -30,13 +31,13 @@ const (
 // A drawing is an SVG image of a round.
 type drawing struct {
 	bytes.Buffer
-	round
+	round.Record
 }
 
 // chart draws one panel per contender, all on the same scales.
-func chart(fault string, r round, outcomes []outcome) []byte {
-	d := &drawing{round: r}
-	bottom := headHeight + float64(len(outcomes))*(captionHeight+plotHeight)
+func chart(fault string, r round.Record, results []result) []byte {
+	d := &drawing{Record: r}
+	bottom := headHeight + float64(len(results))*(captionHeight+plotHeight)
 	fmt.Fprintf(d, `<svg xmlns="http://www.w3.org/2000/svg" width="%.0f" height="%.0f" viewBox="0 0 %.0[1]f %.0[2]f" font-family="sans-serif" font-size="13">`+"\n",
 		chartWidth, bottom+footHeight)
 	title := "Slowest call started in each " + fmt.Sprint(barSpan.Milliseconds()) + " ms: " + fault
@@ -47,31 +48,31 @@ func chart(fault string, r round, outcomes []outcome) []byte {
 		d.rect(x, 34, 12, 12, key.paint)
 		d.text(x+18, 45, "", key.meaning)
 	}
-	for i, out := range outcomes {
+	for i, out := range results {
 		d.panel(headHeight+float64(i+1)*(captionHeight+plotHeight), out)
 	}
-	step := max(r.end.Sub(r.injected)/10, time.Second).Round(time.Second)
-	for at := r.injected; at.Before(r.end); at = at.Add(step) {
-		d.text(d.x(at), bottom+17, `text-anchor="middle"`, fmt.Sprintf("%.0f", at.Sub(r.injected).Seconds()))
+	step := max(r.End.Sub(r.Injected)/10, time.Second).Round(time.Second)
+	for at := r.Injected; at.Before(r.End); at = at.Add(step) {
+		d.text(d.x(at), bottom+17, `text-anchor="middle"`, fmt.Sprintf("%.0f", at.Sub(r.Injected).Seconds()))
 	}
 	d.text((plotLeft+plotRight)/2, bottom+35, `text-anchor="middle"`, "seconds since the fault began")
 	d.WriteString("</svg>\n")
 	return d.Bytes()
 }
 
-func (d *drawing) panel(bottom float64, out outcome) {
+func (d *drawing) panel(bottom float64, out result) {
 	top, all := bottom-plotHeight, load.Summarize(out.calls)
 	d.text(plotLeft, top-8, `font-weight="bold"`, out.name)
 	d.text(plotRight, top-8, `text-anchor="end"`, fmt.Sprintf("%d of %d calls failed, slowest %d ms", all.Failed, all.Calls, all.Slowest.Milliseconds()))
-	d.rect(d.x(d.injected), top, d.x(d.healed)-d.x(d.injected), plotHeight, faultShade())
+	d.rect(d.x(d.Injected), top, d.x(d.Healing)-d.x(d.Injected), plotHeight, faultShade())
 	for i, label := range [decades + 1]string{"1 ms", "10 ms", "100 ms", "1 s", "10 s"} {
 		y := bottom - plotHeight*float64(i)/decades
 		d.rect(plotLeft, y, plotRight-plotLeft, 1, fill(ink)+` fill-opacity="0.35"`)
 		d.text(plotLeft-8, y+4, `text-anchor="end"`, label)
 	}
-	bars := make([][]load.Call, d.end.Sub(d.start)/barSpan+1)
+	bars := make([][]load.Call, d.End.Sub(d.Start)/barSpan+1)
 	for _, call := range out.calls {
-		i := call.Start.Sub(d.start) / barSpan
+		i := call.Start.Sub(d.Start) / barSpan
 		bars[i] = append(bars[i], call)
 	}
 	for i, calls := range bars {
@@ -83,13 +84,13 @@ func (d *drawing) panel(bottom float64, out outcome) {
 			colour = failedColour
 		}
 		height := min(max(plotHeight*math.Log10(s.Slowest.Seconds()*1000)/decades, 2), plotHeight)
-		from := d.start.Add(time.Duration(i) * barSpan)
+		from := d.Start.Add(time.Duration(i) * barSpan)
 		d.rect(d.x(from), bottom-height, 0.8*(d.x(from.Add(barSpan))-d.x(from)), height, fill(colour))
 	}
 }
 
 func (d *drawing) x(t time.Time) float64 {
-	return plotLeft + (plotRight-plotLeft)*t.Sub(d.start).Seconds()/d.end.Sub(d.start).Seconds()
+	return plotLeft + (plotRight-plotLeft)*t.Sub(d.Start).Seconds()/d.End.Sub(d.Start).Seconds()
 }
 
 func (d *drawing) rect(x, y, width, height float64, paint string) {

@@ -2,7 +2,6 @@ package main
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"log"
 	"strings"
@@ -74,10 +73,10 @@ func (c cell) target(batching bool) float64 {
 	return 0.97
 }
 
-func (c cell) outrigger(opts ...client.Option) contender {
+func (c cell) outrigger(opts ...client.Option) load.Contender {
 	switch c.entry {
 	case "Configure":
-		return contender{connect: func(cfg clientv3.Config) (*clientv3.Client, error) {
+		return load.Contender{Connect: func(cfg clientv3.Config) (*clientv3.Client, error) {
 			cfg, err := client.Configure(cfg, opts...)
 			if err != nil {
 				return nil, err
@@ -85,7 +84,7 @@ func (c cell) outrigger(opts ...client.Option) contender {
 			return clientv3.New(cfg)
 		}}
 	case "Dial":
-		return contender{connect: func(cfg clientv3.Config) (*clientv3.Client, error) {
+		return load.Contender{Connect: func(cfg clientv3.Config) (*clientv3.Client, error) {
 			conn, err := client.Dial(cfg, opts...)
 			if err != nil {
 				return nil, err
@@ -96,106 +95,68 @@ func (c cell) outrigger(opts ...client.Option) contender {
 			return cli, nil
 		}}
 	}
-	return outrigger(opts...)
+	return load.Outrigger(opts...)
 }
 
-func measureHealthy(ctx context.Context, opts options, p *page) error {
-	p.table("Work, callers × value", "clientv3, calls/s", "Tuned", "Outrigger", "With batching", "clientv3 on the leader alone")
+func measureHealthy(b *bench) {
+	b.table("Work, callers × value", "clientv3, calls/s", "Tuned", "Outrigger", "With batching", "clientv3 on the leader alone")
 	for _, c := range cells() {
-		if !opts.cells.MatchString(c.String()) {
-			continue
-		}
-		rate, ratios, err := c.measure(ctx, opts.cell)
-		if err != nil && ctx.Err() == nil {
+		b.measure(c.String(), func() {
 			// Large writes can starve the members into an election, and the cluster is then not healthy.
-			log.Printf("%v: %v; measuring it again", c, err)
-			rate, ratios, err = c.measure(ctx, opts.cell)
-		}
-		if err != nil {
-			return fmt.Errorf("%v: %w", c, err)
-		}
-		row := []any{c, fmt.Sprintf("%.0f", rate), fmt.Sprintf("%.2f", ratios[1]), p.judge(ratios[2] >= c.target(false), "%.2f", ratios[2]), "", ""}
-		switch c.name {
-		case "Get":
-			row[4] = p.judge(ratios[3] >= c.target(true), "%.2f", ratios[3])
-		case "Put", "Txn":
-			row[5] = fmt.Sprintf("%.2f", ratios[3])
-		}
-		p.row(row...)
-	}
-	return measureFirstAnswer(ctx, p)
-}
-
-// measure returns clientv3's rate, and each contender's median ratio to it.
-func (c cell) measure(ctx context.Context, duration time.Duration) (rate float64, ratios []float64, err error) {
-	// A fresh cluster keeps one row's history from slowing the next.
-	members, err := etcdtest.Start(ctx, etcdtest.Config{TLS: c.tls, Flags: []string{"--quota-backend-bytes=8000000000"}})
-	if err != nil {
-		return 0, nil, err
-	}
-	defer members.Close()
-	contenders := []contender{stock(), tuned(), c.outrigger()}
-	switch c.name {
-	case "Get": // the option touches no other call
-		contenders = append(contenders, c.outrigger(client.WithReadBatching()))
-	case "Put", "Txn":
-		leader, err := members.Leader(ctx)
-		if err != nil {
-			return 0, nil, err
-		}
-		contenders = append(contenders, stockOn(leader))
-	}
-	ctx, fail := context.WithCancelCause(ctx)
-	defer fail(nil)
-	var runners []func(int)
-	for i, contender := range contenders {
-		cli, err := contender.connect(direct(members))
-		if err != nil {
-			return 0, nil, err
-		}
-		defer cli.Close()
-		calls := make([]func() error, c.callers)
-		for caller := range calls {
-			if calls[caller], err = c.work(ctx, cli, fmt.Sprintf("%s/%d/%d", c.name, i, caller), strings.Repeat("x", c.bytes)); err != nil {
-				return 0, nil, err
-			}
-		}
-		runners = append(runners, func(caller int) {
-			if err := calls[caller](); err != nil {
-				fail(err)
+			if err := b.try(func() { c.measure(b) }); err != nil {
+				log.Printf("%v: %v; measuring it again", c, err)
+				c.measure(b)
 			}
 		})
 	}
-	turn := 25*time.Millisecond + time.Duration(c.callers)*200*time.Microsecond
-	rate, ratios = load.Race{Callers: c.callers, Turn: turn, Rounds: 7, Duration: duration}.Run(runners...)
-	return rate, ratios, context.Cause(ctx)
+	measureFirstAnswer(b)
 }
 
-func measureFirstAnswer(ctx context.Context, p *page) error {
-	c, err := etcdtest.Start(ctx, etcdtest.Config{})
-	if err != nil {
-		return err
+func (c cell) measure(b *bench) {
+	// A fresh cluster keeps one row's history from slowing the next.
+	members := b.cluster(etcdtest.Config{TLS: c.tls, Flags: []string{"--quota-backend-bytes=8000000000"}})
+	var teams []team
+	enter := func(who load.Contender, cfg clientv3.Config) {
+		cli := b.connect(who, cfg)
+		teams = append(teams, newTeam(c.callers, func(caller int) func() error {
+			return c.work(b.ctx, cli, fmt.Sprintf("%s/%d/%d", c.name, len(teams), caller), strings.Repeat("x", c.bytes))
+		}))
 	}
-	defer c.Close()
-	contenders := []contender{stock(), tuned(), outrigger()}
-	times := make([][]float64, len(contenders))
+	for _, who := range []load.Contender{load.Stock(), load.Tuned(), c.outrigger()} {
+		enter(who, direct(members))
+	}
+	switch c.name {
+	case "Get": // the option touches no other call
+		enter(c.outrigger(client.WithReadBatching()), direct(members))
+	case "Put", "Txn": // this shows the most that routing writes can gain
+		enter(load.Stock(), direct(members, must(members.Leader(b.ctx))))
+	}
+	turn := 25*time.Millisecond + time.Duration(c.callers)*200*time.Microsecond
+	rate, ratios := race{turn: turn, rounds: 7, duration: b.cell}.run(teams...)
+	var batching, onLeader string
+	switch c.name {
+	case "Get":
+		batching = b.judge(ratios[3] >= c.target(true), ratios[3])
+	case "Put", "Txn":
+		onLeader = text(ratios[3])
+	}
+	b.row(c, whole(rate), ratios[1], b.judge(ratios[2] >= c.target(false), ratios[2]), batching, onLeader)
+}
+
+func measureFirstAnswer(b *bench) {
+	c := b.cluster(etcdtest.Config{})
+	var times [3][]float64
 	for range 101 {
-		for i, contender := range contenders {
-			start := time.Now()
-			cli, err := contender.connect(direct(c))
-			if err != nil {
-				return err
-			}
-			_, err = cli.Get(ctx, "key")
-			times[i] = append(times[i], time.Since(start).Seconds()*1000)
-			if err := errors.Join(err, cli.Close()); err != nil {
-				return err
-			}
-			time.Sleep(5 * time.Millisecond) // the servers are still closing the connections
+		for i, who := range []load.Contender{load.Stock(), load.Tuned(), load.Outrigger()} {
+			b.step("the first answer", func() {
+				start := time.Now()
+				must(b.connect(who, direct(c)).Get(b.ctx, "key"))
+				times[i] = append(times[i], time.Since(start).Seconds()*1000)
+			})
+			b.sleep(5 * time.Millisecond) // the servers are still closing the connections
 		}
 	}
-	p.table("", "clientv3", "Tuned", "Outrigger")
-	p.row("From `New` to the first answer, ms", fmt.Sprintf("%.2f", load.Median(times[0])), fmt.Sprintf("%.2f", load.Median(times[1])),
-		p.judge(load.Median(times[0])/load.Median(times[2]) >= 0.97, "%.2f", load.Median(times[2])))
-	return nil
+	stock, ours := median(times[0]), median(times[2])
+	b.table("", "clientv3", "Tuned", "Outrigger")
+	b.row("From `New` to the first answer, ms", stock, median(times[1]), b.judge(stock/ours >= 0.97, ours))
 }

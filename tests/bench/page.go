@@ -6,6 +6,7 @@ import (
 	"io"
 	"os"
 	"strings"
+	"time"
 )
 
 // page is a section's Markdown. It is shown on the terminal as it grows.
@@ -25,16 +26,31 @@ func (p *page) table(columns ...string) {
 
 func (p *page) row(cells ...any) {
 	for _, cell := range cells {
-		p.printf("| %v ", cell)
+		p.printf("| %s ", text(cell))
 	}
 	p.printf("|\n")
 }
 
-// judge formats a figure, and marks and counts it if it has not met its target.
-func (p *page) judge(met bool, format string, figure any) string {
+// judge marks and counts a figure that has not met its target.
+func (p *page) judge(met bool, figure any) string {
 	if met {
-		return fmt.Sprintf(format, figure)
+		return text(figure)
 	}
 	p.missed++
-	return "**" + fmt.Sprintf(format, figure) + "**"
+	return "**" + text(figure) + "**"
 }
+
+// text gives a duration in ms, and a fraction with two decimals.
+func text(figure any) string {
+	switch figure := figure.(type) {
+	case time.Duration:
+		return fmt.Sprint(figure.Milliseconds())
+	case float64:
+		return decimals(2, figure)
+	}
+	return fmt.Sprint(figure)
+}
+
+func decimals(n int, figure float64) string { return fmt.Sprintf("%.*f", n, figure) }
+
+func whole(figure float64) string { return decimals(0, figure) }

@@ -2,8 +2,6 @@ package main
 
 import (
 	"cmp"
-	"context"
-	"fmt"
 	"log"
 	"maps"
 	"path"
@@ -12,11 +10,9 @@ import (
 	"strings"
 	"time"
 
-	clientv3 "go.etcd.io/etcd/client/v3"
-
 	"github.com/outrigger/outrigger/etcdtest"
-	"github.com/outrigger/outrigger/retry"
 	"github.com/outrigger/outrigger/tests/load"
+	"github.com/outrigger/outrigger/tests/round"
 )
 
 const (
@@ -35,68 +31,52 @@ type soakPart struct {
 	makers map[string]float64
 }
 
-func measureSoak(ctx context.Context, opts options, p *page) error {
+func measureSoak(b *bench) {
 	defer func(rate int) { runtime.MemProfileRate = rate }(runtime.MemProfileRate)
 	runtime.MemProfileRate = 1 // so that every live object can be traced to its maker
-	c, err := etcdtest.Start(ctx, etcdtest.Config{})
-	if err != nil {
-		return err
-	}
-	defer c.Close()
-	cli, err := outrigger().connect(relayed(c))
-	if err != nil {
-		return err
-	}
-	defer cli.Close()
-
-	p.printf("\nOne client carries the standard load, a watch and ten leases through every fault in turn, %v each. "+
-		"Its writes and events are checked after each fault, and then a sample is taken. "+
-		"Rows give the medians, which must stay within %.0f%% and %d goroutines of the first row after the warm-up. "+
-		"That plays each fault once, since maps and timer heaps keep the size of the largest burst of waiting calls. "+
-		"The live heap and the goroutines leave out the test cluster's relays, which follow the members' connections to each other, "+
-		"the samples themselves, and the records that Go keeps of ended goroutines. The last two columns include those, and stacks.\n",
-		opts.hold, (memorySlack-1)*100, goroutineSlack)
-	p.table("Until", "Faults", "Calls", "Failed", "Leases lost", "Heap, KB", "Goroutines", "Whole process, KB", "Its goroutines")
+	c := b.cluster(etcdtest.Config{})
+	cli := b.connect(load.Outrigger(), relayed(c))
+	b.printf("\nEach fault lasts %v.\n", b.hold)
+	b.table("Until", "Faults", "Calls", "Failed", "Leases lost", "Heap, KB", "Goroutines", "Whole process, KB", "Its goroutines")
 	faults, played := etcdtest.Faults(), 0
-	next := func(part *soakPart) error {
+	next := func(part *soakPart) {
 		fault := faults[played%len(faults)]
-		if err := part.endure(ctx, c, cli, catalogued(fault, opts.hold)); err != nil {
-			return fmt.Errorf("%s: %w", fault.Name, err)
-		}
+		// Each has a run of its own, because a run's record grows.
+		b.step(fault.Name, func() {
+			run := b.keep(load.Start(b.bounded(), cli, load.Config{}))
+			must(round.Timed(fault.Inject, b.hold).Play(b.ctx, c))
+			b.verify(c, run)
+			s, lost := run.Summary(time.Time{}, time.Time{}), run.LeasesLost(time.Time{}, time.Time{})
+			part.calls, part.failed, part.leasesLost = part.calls+s.Calls, part.failed+s.Failed, part.leasesLost+lost
+		})
 		part.sample(fault.Name)
 		played++
-		return nil
 	}
 	warmUp := newSoakPart()
 	for range faults {
-		if err := next(warmUp); err != nil {
-			return err
-		}
+		next(warmUp)
 	}
-	warmUp.report(p, "warm-up", warmUp)
+	warmUp.report(&b.page, "warm-up", warmUp)
 	var parts []*soakPart
 	for start := time.Now(); len(parts) < soakParts; {
 		part := newSoakPart()
 		parts = append(parts, part)
-		for len(part.kilobytes) == 0 || time.Since(start) < opts.soak*time.Duration(len(parts))/soakParts {
-			if err := next(part); err != nil {
-				return err
-			}
+		for len(part.kilobytes) == 0 || time.Since(start) < b.soak*time.Duration(len(parts))/soakParts {
+			next(part)
 		}
-		part.report(p, time.Since(start).Round(time.Second).String(), parts[0])
+		part.report(&b.page, time.Since(start).Round(time.Second).String(), parts[0])
 	}
-	reportGrowth(p, warmUp, parts[soakParts-1])
-	return nil
+	reportGrowth(&b.page, warmUp, parts[soakParts-1])
 }
 
 func newSoakPart() *soakPart { return &soakPart{makers: map[string]float64{}} }
 
 func (s *soakPart) report(p *page, name string, baseline *soakPart) {
-	kilobytes, goroutines := load.Median(s.kilobytes), load.Median(s.goroutines)
+	kilobytes, goroutines := median(s.kilobytes), median(s.goroutines)
 	p.row(name, len(s.kilobytes), s.calls, s.failed, s.leasesLost,
-		p.judge(kilobytes <= memorySlack*load.Median(baseline.kilobytes), "%.0f", kilobytes),
-		p.judge(goroutines <= goroutineSlack+load.Median(baseline.goroutines), "%.0f", goroutines),
-		fmt.Sprintf("%.0f", load.Median(s.processKilobytes)), load.Median(s.processGoroutines))
+		p.judge(kilobytes <= memorySlack*median(baseline.kilobytes), whole(kilobytes)),
+		p.judge(goroutines <= goroutineSlack+median(baseline.goroutines), whole(goroutines)),
+		whole(median(s.processKilobytes)), whole(median(s.processGoroutines)))
 }
 
 // reportGrowth names the functions whose live memory grew most, which is where to look for a leak.
@@ -105,7 +85,7 @@ func reportGrowth(p *page, first, last *soakPart) {
 	makers := slices.SortedFunc(maps.Keys(last.makers), func(a, b string) int { return cmp.Compare(growth(b), growth(a)) })
 	p.table("Grew most", "Warm-up, KB", "Last row, KB")
 	for _, maker := range makers[:min(len(makers), 5)] {
-		p.row("`"+maker+"`", fmt.Sprintf("%.0f", first.mean(maker)), fmt.Sprintf("%.0f", last.mean(maker)))
+		p.row("`"+maker+"`", whole(first.mean(maker)), whole(last.mean(maker)))
 	}
 }
 
@@ -140,7 +120,7 @@ func (s *soakPart) sample(fault string) {
 		}
 	}
 	s.kilobytes, s.goroutines = append(s.kilobytes, kilobytes), append(s.goroutines, goroutines)
-	log.Printf("after %s: %.0f KB, %.0f goroutines", fault, kilobytes, goroutines)
+	log.Printf("after %s: %.0f KB, %.0f goroutines, %d leases lost in this row", fault, kilobytes, goroutines, s.leasesLost)
 }
 
 func profile[Record any](read func([]Record) (int, bool)) (records []Record) {
@@ -163,35 +143,4 @@ func scaffolding(stack []uintptr) bool {
 		}
 	}
 	return false
-}
-
-// endure uses a run of its own, because a run's record grows.
-func (s *soakPart) endure(ctx context.Context, c *etcdtest.Cluster, cli *clientv3.Client, o ordeal) error {
-	setUp, cancel := context.WithTimeout(ctx, patience)
-	defer cancel()
-	run, err := load.Start(setUp, cli, load.Config{})
-	if err != nil {
-		return err
-	}
-	defer run.Close()
-	if _, err := o.play(ctx, c); err != nil {
-		return err
-	}
-	if err := verify(ctx, c, run); err != nil {
-		return err
-	}
-	summary := run.Summary(time.Time{}, time.Time{})
-	s.calls, s.failed = s.calls+summary.Calls, s.failed+summary.Failed
-	if lost := run.LeasesLost(time.Time{}, time.Time{}); lost > 0 {
-		s.leasesLost += lost
-		log.Printf("%s: %d leases lost", o.name, lost)
-	}
-	return nil
-}
-
-// verify stops a run of Outrigger's, and checks its writes and events.
-func verify(ctx context.Context, c *etcdtest.Cluster, run *load.Run) error {
-	ctx, cancel := context.WithTimeout(ctx, patience)
-	defer cancel()
-	return run.Verify(ctx, c.Admin(), func(err error) bool { return retry.OutcomeOf(err) == retry.NotApplied })
 }

@@ -2,7 +2,6 @@ package main
 
 import (
 	"cmp"
-	"context"
 	"fmt"
 	"log"
 	"math"
@@ -11,8 +10,8 @@ import (
 	"strings"
 	"time"
 
+	"github.com/outrigger/outrigger/etcdtest"
 	"github.com/outrigger/outrigger/tests/harm"
-	"github.com/outrigger/outrigger/tests/load"
 )
 
 const (
@@ -103,51 +102,42 @@ type sweepResult struct {
 
 func (r sweepResult) met() bool { return r.failed == 0 && r.bytes <= maxRatio && r.time <= maxRatio }
 
-func measureSweep(ctx context.Context, opts options, p *page) error {
+func measureSweep(b *bench) {
 	byServers := map[harm.Servers][]uint64{}
-	for seed := opts.seed; seed < opts.seed+opts.setups; seed++ {
+	for seed := b.seed; seed < b.seed+b.setups; seed++ {
 		servers := drawSetup(seed).Servers
 		byServers[servers] = append(byServers[servers], seed)
 	}
 	var results []sweepResult
 	for servers, seeds := range byServers {
-		measured, err := sweepCluster(ctx, servers, seeds)
-		if err != nil {
-			return err
-		}
-		results = append(results, measured...)
+		b.step(fmt.Sprintf("%+v", servers), func() {
+			c := must(servers.Start(b.ctx))
+			defer c.Close()
+			for _, seed := range seeds {
+				b.step(fmt.Sprint("seed ", seed), func() { results = append(results, measureSetup(b, c, seed)) })
+			}
+		})
 	}
 	slices.SortFunc(results, func(a, b sweepResult) int { return cmp.Compare(a.seed, b.seed) })
-	writeSweep(p, results)
-	return nil
+	writeSweep(&b.page, results)
 }
 
-func sweepCluster(ctx context.Context, servers harm.Servers, seeds []uint64) (results []sweepResult, err error) {
-	c, err := servers.Start(ctx)
-	if err != nil {
-		return nil, err
-	}
-	defer c.Close()
-	for _, seed := range seeds {
-		r := sweepResult{seed: seed, setup: drawSetup(seed)}
-		var bytes, times []float64
-		for len(times) == 0 || r.rerun && len(times) <= reruns {
-			stock, ours, err := harm.Compare(ctx, c, r.setup)
-			if err != nil {
-				return nil, fmt.Errorf("seed %d: %w", seed, err)
-			}
-			bytes = append(bytes, float64(ours.BytesSent)/float64(stock.BytesSent))
-			times = append(times, (ours.Took-2*r.setup.RoundTrip).Seconds()/stock.Took.Seconds())
-			r.failed, r.extraBytes = r.failed+max(ours.Failed-stock.Failed, 0), ours.BytesSent-stock.BytesSent
-			r.bytes, r.time = load.Median(bytes), load.Median(times)
-			if !r.met() {
-				r.rerun = true
-				log.Printf("seed %d: %s\n\tclientv3  %+v\n\tOutrigger %+v", seed, describe(r.setup), stock, ours)
-			}
+func measureSetup(b *bench, c *etcdtest.Cluster, seed uint64) sweepResult {
+	r := sweepResult{seed: seed, setup: drawSetup(seed)}
+	var bytes, times []float64
+	for len(times) == 0 || r.rerun && len(times) <= reruns {
+		stock, ours, err := harm.Compare(b.ctx, c, r.setup)
+		check(err)
+		bytes = append(bytes, float64(ours.BytesSent)/float64(stock.BytesSent))
+		times = append(times, (ours.Took-2*r.setup.RoundTrip).Seconds()/stock.Took.Seconds())
+		r.failed, r.extraBytes = r.failed+max(ours.Failed-stock.Failed, 0), ours.BytesSent-stock.BytesSent
+		r.bytes, r.time = median(bytes), median(times)
+		if !r.met() {
+			r.rerun = true
+			log.Printf("seed %d: %s\n\tclientv3  %+v\n\tOutrigger %+v", seed, describe(r.setup), stock, ours)
 		}
-		results = append(results, r)
 	}
-	return results, nil
+	return r
 }
 
 func writeSweep(p *page, results []sweepResult) {
@@ -164,13 +154,12 @@ func writeSweep(p *page, results []sweepResult) {
 		}
 	}
 	p.table("Set-ups", "Measured again", "Missed", "Calls that only Outrigger failed", "Bytes, median", "Bytes, worst", "Time, median", "Time, worst")
-	ratio := func(r float64) string { return fmt.Sprintf("%.2f", r) }
-	p.row(len(results), rerun, len(missed), failed, ratio(load.Median(bytes)), ratio(slices.Max(bytes)), ratio(load.Median(times)), ratio(slices.Max(times)))
+	p.row(len(results), rerun, len(missed), failed, median(bytes), slices.Max(bytes), median(times), slices.Max(times))
 	if len(missed) == 0 {
 		return
 	}
 	p.table("Set-up that missed", "Seed", "Failed", "Bytes", "Extra bytes", "Time")
 	for _, r := range missed {
-		p.row(describe(r.setup), r.seed, p.judge(r.failed == 0, "%d", r.failed), p.judge(r.bytes <= maxRatio, "%.2f", r.bytes), r.extraBytes, p.judge(r.time <= maxRatio, "%.2f", r.time))
+		p.row(describe(r.setup), r.seed, p.judge(r.failed == 0, r.failed), p.judge(r.bytes <= maxRatio, r.bytes), r.extraBytes, p.judge(r.time <= maxRatio, r.time))
 	}
 }

@@ -10,33 +10,28 @@ import (
 )
 
 // A work prepares one caller, and returns the call that it repeats.
-type work func(ctx context.Context, cli *clientv3.Client, key, value string) (call func() error, err error)
+type work func(ctx context.Context, cli *clientv3.Client, key, value string) (call func() error)
 
-func getWork(ctx context.Context, cli *clientv3.Client, key, value string) (func() error, error) {
-	_, err := cli.Put(ctx, key, value)
+func errorOf[T any](_ T, err error) error { return err }
+
+func getWork(ctx context.Context, cli *clientv3.Client, key, value string) func() error {
+	must(cli.Put(ctx, key, value))
 	return func() error {
 		resp, err := cli.Get(ctx, key)
 		if err == nil && len(resp.Kvs[0].Value) != len(value) {
 			return errors.New("a Get returned the wrong value")
 		}
 		return err
-	}, err
+	}
 }
 
-func putWork(ctx context.Context, cli *clientv3.Client, key, value string) (func() error, error) {
-	return func() error {
-		_, err := cli.Put(ctx, key, value)
-		return err
-	}, nil
+func putWork(ctx context.Context, cli *clientv3.Client, key, value string) func() error {
+	return func() error { return errorOf(cli.Put(ctx, key, value)) }
 }
 
 // txnWork is Kubernetes' update.
-func txnWork(ctx context.Context, cli *clientv3.Client, key, value string) (func() error, error) {
-	put, err := cli.Put(ctx, key, value)
-	if err != nil {
-		return nil, err
-	}
-	revision := put.Header.Revision
+func txnWork(ctx context.Context, cli *clientv3.Client, key, value string) func() error {
+	revision := must(cli.Put(ctx, key, value)).Header.Revision
 	return func() error {
 		resp, err := cli.Txn(ctx).If(clientv3.Compare(clientv3.ModRevision(key), "=", revision)).
 			Then(clientv3.OpPut(key, value)).Else(clientv3.OpGet(key)).Commit()
@@ -44,28 +39,26 @@ func txnWork(ctx context.Context, cli *clientv3.Client, key, value string) (func
 			revision = resp.Header.Revision
 		}
 		return err
-	}, nil
+	}
 }
 
-const rangeKeys = 100
-
-func rangeWork(ctx context.Context, cli *clientv3.Client, key, value string) (func() error, error) {
-	var err error
+func rangeWork(ctx context.Context, cli *clientv3.Client, key, value string) func() error {
 	if strings.HasSuffix(key, "/0") {
-		var puts []clientv3.Op
-		for i := range rangeKeys {
-			puts = append(puts, clientv3.OpPut(fmt.Sprint("range/", i), value))
-		}
-		_, err = cli.Txn(ctx).Then(puts...).Commit()
+		must(cli.Txn(ctx).Then(puts("range/", 100, value)...).Commit())
 	}
-	return func() error {
-		_, err := cli.Get(ctx, "range/", clientv3.WithPrefix())
-		return err
-	}, err
+	return func() error { return errorOf(cli.Get(ctx, "range/", clientv3.WithPrefix())) }
+}
+
+// puts writes a value to n keys under a prefix.
+func puts(prefix string, n int, value string) (ops []clientv3.Op) {
+	for i := range n {
+		ops = append(ops, clientv3.OpPut(fmt.Sprint(prefix, i), value))
+	}
+	return ops
 }
 
 // watchWork is a write and the wait for its event.
-func watchWork(ctx context.Context, cli *clientv3.Client, key, value string) (func() error, error) {
+func watchWork(ctx context.Context, cli *clientv3.Client, key, value string) func() error {
 	events := cli.Watch(ctx, key)
 	return func() error {
 		if _, err := cli.Put(ctx, key, value); err != nil {
@@ -73,13 +66,10 @@ func watchWork(ctx context.Context, cli *clientv3.Client, key, value string) (fu
 		}
 		resp := <-events
 		return resp.Err()
-	}, nil
+	}
 }
 
-func leaseWork(ctx context.Context, cli *clientv3.Client, _, _ string) (func() error, error) {
-	lease, err := cli.Grant(ctx, 3600)
-	return func() error {
-		_, err := cli.KeepAliveOnce(ctx, lease.ID)
-		return err
-	}, err
+func leaseWork(ctx context.Context, cli *clientv3.Client, _, _ string) func() error {
+	lease := must(cli.Grant(ctx, 3600))
+	return func() error { return errorOf(cli.KeepAliveOnce(ctx, lease.ID)) }
 }

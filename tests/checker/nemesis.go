@@ -13,6 +13,7 @@ import (
 
 	"github.com/outrigger/outrigger/etcdtest"
 	"github.com/outrigger/outrigger/internal/wait"
+	"github.com/outrigger/outrigger/tests/round"
 )
 
 // Kinds of fault that a [Config] may name.
@@ -85,7 +86,11 @@ func (r *run) injectFaults(ctx context.Context) (injected []string, err error) {
 			name += " (leader)"
 		}
 		injected = append(injected, name)
-		if err := errors.Join(n.hold(200*time.Millisecond, 600*time.Millisecond), inject(n), r.cluster.Heal(ctx)); err != nil {
+		script := round.Script{
+			Before: func(context.Context, round.Record) error { return n.hold(200*time.Millisecond, 600*time.Millisecond) },
+			Inject: func(context.Context, *etcdtest.Cluster) (*etcdtest.Member, error) { return nil, inject(n) },
+		}
+		if _, err := script.Play(ctx, r.cluster); err != nil {
 			return injected, fmt.Errorf("injecting %s: %w", name, err)
 		}
 		if r.cfg.ResetProxy != nil {

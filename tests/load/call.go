@@ -1,6 +1,10 @@
 package load
 
-import "time"
+import (
+	"context"
+	"sync"
+	"time"
+)
 
 // A Kind is a kind of call.
 type Kind int
@@ -14,9 +18,6 @@ const (
 	// Swap is Kubernetes' update: if the mod revision is the one known, put, else get.
 	Swap
 )
-
-// Kinds returns every kind, in order.
-func Kinds() []Kind { return []Kind{Get, Put, Swap} }
 
 // String returns the name of the kind.
 func (k Kind) String() string { return [...]string{"Get", "Put", "Swap"}[k] }
@@ -39,3 +40,27 @@ type Call struct {
 
 // End returns when the call returned, or, if it is Pending, when it was looked at.
 func (c Call) End() time.Time { return c.Start.Add(c.Duration) }
+
+// Series starts n calls at a steady rate, each with the given deadline. It returns a
+// function that waits for them all.
+func Series(ctx context.Context, n, perSecond int, deadline time.Duration, call func(context.Context) error) func() Stats {
+	calls := make([]Call, n)
+	var running sync.WaitGroup
+	running.Go(func() {
+		tick := time.Tick(time.Second / time.Duration(perSecond))
+		for i := range calls {
+			<-tick
+			running.Go(func() {
+				ctx, cancel := context.WithTimeout(ctx, deadline)
+				defer cancel()
+				start := time.Now()
+				err := call(ctx)
+				calls[i] = Call{Start: start, Duration: time.Since(start), Err: err}
+			})
+		}
+	})
+	return func() Stats {
+		running.Wait()
+		return Summarize(calls).Stats
+	}
+}

@@ -19,6 +19,9 @@ import (
 	clientv3 "go.etcd.io/etcd/client/v3"
 )
 
+// StandardDeadline limits each call of the standard workload.
+const StandardDeadline = 5 * time.Second
+
 // Config describes a workload. The zero value is the standard one.
 type Config struct {
 	// Prefix starts every key. It must be unused, and is random if empty.
@@ -26,8 +29,11 @@ type Config struct {
 	// Gets, Puts and Swaps are calls per second: 100, 50 and 50 if zero, and
 	// none if negative.
 	Gets, Puts, Swaps int
-	// Deadline limits each call; 5 s if zero.
+	// Deadline limits each call; StandardDeadline if zero.
 	Deadline time.Duration
+	// MaxPending, if set, skips the calls that fall due while so many are in flight,
+	// so that a slow machine is not buried.
+	MaxPending int
 	// Leases is the number of 5 s leases kept alive: 10 if zero, none if negative.
 	Leases int
 	// NoWatch leaves out the watch over the run's keys.
@@ -53,6 +59,7 @@ type Run struct {
 
 	mu      sync.Mutex // guards the fields below
 	calls   []Call     // in order of Start
+	pending int
 	watches []*watch
 }
 
@@ -61,7 +68,8 @@ type Run struct {
 func Start(ctx context.Context, cli *clientv3.Client, cfg Config) (*Run, error) {
 	cfg.Prefix = cmp.Or(cfg.Prefix, "load/"+rand.Text()+"/")
 	cfg.Gets, cfg.Puts, cfg.Swaps = cmp.Or(cfg.Gets, 100), cmp.Or(cfg.Puts, 50), cmp.Or(cfg.Swaps, 50)
-	if cfg.Deadline = cmp.Or(cfg.Deadline, 5*time.Second); cfg.Deadline < 0 {
+	cfg.Deadline = cmp.Or(cfg.Deadline, StandardDeadline)
+	if cfg.Deadline < 0 {
 		return nil, fmt.Errorf("start load: deadline %v is negative", cfg.Deadline)
 	}
 	keys, err := createSwapKeys(ctx, cli, cfg)
@@ -106,10 +114,21 @@ func (r *Run) startStreams(ctx context.Context) (err error) {
 }
 
 func (r *Run) closeStreams() {
+	r.leases.Close() // first, or the closing of their client would count them lost
 	r.endWatches()
 	r.watchers.Wait()
-	r.leases.Close()
 }
+
+// own closes a client with the run.
+func (r *Run) own(cli *clientv3.Client) {
+	r.watchers.Go(func() {
+		<-r.open.Done()
+		cli.Close()
+	})
+}
+
+// Client returns the client that makes the calls.
+func (r *Run) Client() *clientv3.Client { return r.cli }
 
 func (r *Run) leasePrefix() string { return r.cfg.Prefix + "lease/" }
 
@@ -135,6 +154,15 @@ func (r *Run) Stop() {
 	r.abortCalls()
 }
 
+// StopAll stops runs at the same moment, so that none goes on while another's calls end.
+func StopAll(runs ...*Run) {
+	var stopping sync.WaitGroup
+	for _, r := range runs {
+		stopping.Go(r.Stop)
+	}
+	stopping.Wait()
+}
+
 // Close ends the whole workload. Calls in flight are cancelled, and fail.
 func (r *Run) Close() {
 	r.abortCalls()
@@ -144,6 +172,11 @@ func (r *Run) Close() {
 
 func (r *Run) call(ctx context.Context, kind Kind) {
 	r.mu.Lock()
+	if r.cfg.MaxPending > 0 && r.pending >= r.cfg.MaxPending {
+		r.mu.Unlock()
+		return
+	}
+	r.pending++
 	index, call := len(r.calls), Call{Kind: kind, Start: time.Now(), Pending: true}
 	r.calls = append(r.calls, call)
 	r.mu.Unlock()
@@ -163,6 +196,7 @@ func (r *Run) call(ctx context.Context, kind Kind) {
 
 	r.mu.Lock()
 	r.calls[index] = call
+	r.pending--
 	r.mu.Unlock()
 }
 

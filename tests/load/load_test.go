@@ -112,7 +112,7 @@ func TestVerifyCatchesLyingClients(t *testing.T) {
 func TestTunedClientAndGaugeUnderFaults(t *testing.T) {
 	t.Parallel()
 	c, ctx, open := startCluster(t, 3), t.Context(), time.Time{}
-	run := startRun(t, Tuned(clientv3.Config{Endpoints: c.Endpoints()}))
+	run := startRun(t, tune(clientv3.Config{Endpoints: c.Endpoints()}))
 	gauge, err := StartGauge(c)
 	must(t, err)
 	defer gauge.Close()

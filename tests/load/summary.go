@@ -12,8 +12,8 @@ import (
 type Stats struct {
 	Calls, Failed, Pending int
 	// Errors has the error of each failed call.
-	Errors            []error
-	P50, P99, Slowest time.Duration
+	Errors       []error
+	P99, Slowest time.Duration
 }
 
 // A Summary describes a set of calls as a whole and by kind.
@@ -24,7 +24,7 @@ type Summary struct {
 
 // Summarize describes calls.
 func Summarize(calls []Call) Summary {
-	return Summary{Stats: statsOf(calls, Kinds()...), Get: statsOf(calls, Get), Put: statsOf(calls, Put), Swap: statsOf(calls, Swap)}
+	return Summary{Stats: statsOf(calls, Get, Put, Swap), Get: statsOf(calls, Get), Put: statsOf(calls, Put), Swap: statsOf(calls, Swap)}
 }
 
 func statsOf(calls []Call, kinds ...Kind) (s Stats) {
@@ -45,7 +45,7 @@ func statsOf(calls []Call, kinds ...Kind) (s Stats) {
 	if s.Calls > 0 {
 		slices.Sort(durations)
 		percentile := func(p int) time.Duration { return durations[(s.Calls*p+99)/100-1] }
-		s.P50, s.P99, s.Slowest = percentile(50), percentile(99), percentile(100)
+		s.P99, s.Slowest = percentile(99), percentile(100)
 	}
 	return s
 }

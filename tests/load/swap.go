@@ -22,9 +22,10 @@ type swapKey struct {
 
 func swapKeyName(prefix string, n int) string { return prefix + "swap/" + strconv.Itoa(n) }
 
-// createSwapKeys creates enough keys for every Swap to hang until its deadline.
+// createSwapKeys creates enough keys for every Swap to hang until the standard deadline.
+// After that, Swaps wait for a key.
 func createSwapKeys(ctx context.Context, cli *clientv3.Client, cfg Config) (chan swapKey, error) {
-	count := 2*int(float64(max(cfg.Swaps, 0))*cfg.Deadline.Seconds()) + opsPerTxn
+	count := 2*int(float64(max(cfg.Swaps, 0))*min(cfg.Deadline, StandardDeadline).Seconds()) + opsPerTxn
 	keys := make(chan swapKey, count)
 	for first := 0; first < count; first += opsPerTxn {
 		var puts []clientv3.Op

@@ -101,12 +101,22 @@ func (r *Run) WatchEveryMember(ctx context.Context, members int, connect func() 
 			continue
 		}
 		covered[w.member] = true
-		r.watchers.Go(func() { <-r.open.Done(); cli.Close() })
+		r.own(cli)
 		r.mu.Lock()
 		r.watches = append(r.watches, w)
 		r.mu.Unlock()
 	}
 	return nil
+}
+
+// reached returns the revision up to which the watch has its events.
+func (w *watch) reached() int64 {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	if len(w.events) == 0 {
+		return w.since
+	}
+	return max(w.since, w.events[len(w.events)-1].revision)
 }
 
 func (r *Run) allWatches() []*watch {
