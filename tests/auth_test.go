@@ -58,6 +58,7 @@ func TestExpiryAndAuthChangesAreInvisible(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
+			reserveFirst(t, quiet)
 			c, user := startWithAuth(t, cfg)
 			cli, tap := connectTapped(t, user)
 			must(cli.Status(bounded(t), c.Endpoints()[0]))

@@ -64,6 +64,7 @@ func checkerConfig(c *etcdtest.Cluster) clientv3.Config {
 }
 
 func checkRound(t *testing.T, cfg configuration, run checker.Config) {
+	reserveFirst(t, heavy)
 	members := etcdtest.Config{Size: 5}
 	if os.Getenv(etcdtest.BinaryEnv)+os.Getenv(etcdtest.ReleaseEnv) == "" {
 		members.Flags = etcdtest.ShortLog()
@@ -132,6 +133,7 @@ func TestCheckerCatchesBrokenClients(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
+			reserve(t, busy)
 			c, dir := startCluster(t, etcdtest.Config{}), t.TempDir()
 			_, err := checker.Run(t.Context(), c, checker.Config{
 				Seed: 1, Faults: 2, Only: checker.LostReplies, Dir: dir,

@@ -255,8 +255,13 @@ func (tr *transcript) endings() {
 
 func TestEveryMethodAnswersAsClientv3Does(t *testing.T) {
 	t.Parallel()
+	reserveFirst(t, quiet)
 	play := func(connect func(clientv3.Config) (*clientv3.Client, error)) *transcript {
 		c := startCluster(t, etcdtest.Config{Size: 1})
+		eventually(t, "the member has brought its storage version up to date", func() bool {
+			s := must(c.Admin().Status(bounded(t), c.Endpoints()[0]))
+			return s.Version < "3.6" || strings.HasPrefix(s.StorageVersion, s.Version[:3])
+		})
 		tr := &transcript{ctx: bounded(t), called: map[string]bool{}}
 		tr.cli = must(connect(clientv3.Config{Endpoints: c.Endpoints(), Logger: zap.NewNop()}))
 		tr.keys()

@@ -43,6 +43,7 @@ func TestSessionOutlivesTheMemberThatRenewsIt(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
+			reserveFirst(t, quiet)
 			c := startCluster(t, etcdtest.Config{})
 			cfg := configFor(c)
 			if tc.onFollower {

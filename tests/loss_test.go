@@ -2,9 +2,11 @@ package tests
 
 import (
 	"context"
+	"sync"
 	"sync/atomic"
 	"testing"
 
+	"github.com/stretchr/testify/assert"
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"go.uber.org/zap"
@@ -56,9 +58,11 @@ func loseAttempts(ctx context.Context, method string, req, reply any, cc *grpc.C
 
 // earnRetry pays the retry budget for one loss, which no member's failure explains.
 func earnRetry(t *testing.T, kv clientv3.KV) {
+	var calls sync.WaitGroup
 	for range 10 {
-		must(kv.Get(bounded(t), "k", clientv3.WithSerializable()))
+		calls.Go(func() { assert.NoError(t, errorOf(kv.Get(bounded(t), "k", clientv3.WithSerializable()))) })
 	}
+	calls.Wait()
 }
 
 func connectLossy(t *testing.T, cfg clientv3.Config, opts ...client.Option) *clientv3.Client {

@@ -17,6 +17,7 @@ import (
 
 func TestMonotonicReadsNeverMissAWrite(t *testing.T) {
 	t.Parallel()
+	reserve(t, flatOut)
 	c := startCluster(t, etcdtest.Config{})
 	cli, ordinary := connect(t, configFor(c), client.WithMonotonicReads()), connect(t, configFor(c))
 	must(c.Follower(t.Context())).Isolate()

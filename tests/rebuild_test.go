@@ -128,6 +128,7 @@ func lostReply(outer *pb.TxnResponse) proto.Message {
 
 func TestRebuiltRepliesAreTheTrueOnes(t *testing.T) {
 	t.Parallel()
+	reserve(t, flatOut)
 	once, other := startOnce(t)
 	compareWithStock(t, once, other, true)
 }
@@ -135,6 +136,7 @@ func TestRebuiltRepliesAreTheTrueOnes(t *testing.T) {
 // Probes that have no token are denied the version, so the client takes the server for an old one.
 func TestUnnestedRepliesAreTheTrueOnes(t *testing.T) {
 	t.Parallel()
+	reserve(t, flatOut)
 	c, root := startWithAuth(t, etcdtest.Config{Size: 1})
 	root.Username, root.Password = etcdtest.RootUser, etcdtest.RootPassword
 	other := connectStock(t, root)

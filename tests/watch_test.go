@@ -76,6 +76,7 @@ func TestWatcherLearnsThatTheClusterIsGone(t *testing.T) {
 
 func TestProgressThenABreakRepeatsNothing(t *testing.T) {
 	t.Parallel()
+	reserveFirst(t, busy)
 	c := startCluster(t, etcdtest.Config{})
 	cli := connect(t, configFor(c))
 	watch, carrier := watchOn(t.Context(), t, c, cli, "k")
