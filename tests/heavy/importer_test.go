@@ -65,8 +65,9 @@ func newUser(t *testing.T) user {
 	require.NoError(t, zip.CreateFromDir(archive, module.Version{Path: library, Version: u.version}, root))
 
 	t.Cleanup(func() {
-		downloads := must(filepath.Glob(filepath.Join(cache, "cache/download", library, "@v", u.version+".*")))
-		for _, path := range append(downloads, filepath.Join(cache, library+"@"+u.version)) {
+		cached := filepath.Join(cache, "cache/download", library, "@v")
+		downloads := must(filepath.Glob(filepath.Join(cached, u.version+".*")))
+		for _, path := range append(downloads, filepath.Join(cached, "list"), filepath.Join(cache, library+"@"+u.version)) {
 			assert.NoError(t, os.RemoveAll(path))
 		}
 	})
