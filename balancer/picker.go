@@ -41,7 +41,7 @@ func (p picker) pickUndirected(info grpcbalancer.PickInfo) (grpcbalancer.PickRes
 		return grpcbalancer.PickResult{}, status.Error(codes.Unavailable, "outrigger: found the balancer")
 	}
 	need := rpc.PlanFor(info.FullMethodName, nil).Need
-	if need == rpc.NeedRead {
+	if _, listed := rpc.Lookup(info.FullMethodName); !listed || need == rpc.NeedRead {
 		need = rpc.NeedLocalRead // a picker does not see the request, which may need no quorum
 	}
 	c, err := p.pool.ChooseUntimed(need)

@@ -44,7 +44,7 @@ func connect(cfg clientv3.Config, opts []Option) (*clientv3.Client, *connection,
 }
 
 // Health returns what the client knows of each member and of the cluster. It sends
-// nothing. The snapshot is empty if cli is closed or is not Outrigger'c.
+// nothing. The snapshot is empty if cli is closed or is not Outrigger's.
 func Health(cli *clientv3.Client) health.Snapshot {
 	p, err := poolOf(cli)
 	if err != nil {

@@ -9,6 +9,7 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
+	"github.com/outrigger/outrigger/client"
 	"github.com/outrigger/outrigger/retry"
 	"github.com/outrigger/outrigger/tests/fake"
 )
@@ -109,5 +110,16 @@ func TestAWriteWhoseReplyIsTooLargeIsNotCalledUnapplied(t *testing.T) {
 		r.leader.SetHook(on(put, failWith(status.Error(codes.ResourceExhausted, "grpc: trying to send message larger than max (2147483700 vs. 2147483647)"))))
 		_, err = r.cli.Put(r.Context(), "k", "v")
 		r.expect(retry.OutcomeOf(err) == retry.Unknown, "too large a reply: %v", err)
+	})
+}
+
+func TestAStuckWriteLeavesRoutesWithNoShapeAlone(t *testing.T) {
+	simulateWith(t, withLessors(), func(r *rig) {
+		r.connect()
+		r.leader.SetHook(on(put, holdFor(time.Minute)))
+		_, err := r.cli.Put(r.within(2*time.Second), "k", "v")
+		r.expect(err != nil, "the write was not held")
+		r.must(client.WaitReady(r.within(time.Second), r.cli))
+		r.expect(r.renew(r.openRenewals()) == r.leader.ID, "renewals left the leader")
 	})
 }

@@ -175,7 +175,7 @@ func (m *member) owesProof() bool {
 	return m.connected && (m.State == Suspect || m.State == Connecting) && !m.doubt.raised.IsZero()
 }
 
-// verdictDue times the grace from the first peer answer. Timing it from the
+// verdictDue times the grace from a peer's first answer. Timing it from the
 // latest would put the verdict off for as long as peers keep answering.
 func (c *machine) verdictDue(now time.Time, m *member) (time.Time, bool) {
 	if m.doubt.peerProved.IsZero() || m.doubt.probed.IsZero() || m.read.queued {

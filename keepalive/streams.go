@@ -155,7 +155,7 @@ func (s *stream) ended() error {
 
 // leave ends an attempt so that the stream goes on elsewhere.
 func (s *stream) leave(a *attempt, why string) {
-	s.Pool.Log(zap.DebugLevel, "moving an etcd stream", zap.String("method", s.method.Name), zap.String("from", a.conn.Name()), zap.String("reason", why))
+	s.Pool.Debug("moving an etcd stream", zap.String("method", s.method.Name), zap.String("from", a.conn.Name()), zap.String("reason", why))
 	s.report(retry.Event{Kind: retry.StreamMoved, Method: s.method.Name, Endpoint: a.conn.Name(), Err: errors.New(why)})
 	a.cancel(failover{})
 }

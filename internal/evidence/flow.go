@@ -23,7 +23,7 @@ type Mark struct {
 
 // Arrival says how far the large messages on a connection have got.
 type Arrival struct {
-	// MidMessage is whether more of the Latest frame's message is to come.
+	// MidMessage is whether more of the latest frame's message is to come.
 	MidMessage bool
 	// Unfinished is whether a stream that has lately had a part of one is still open.
 	Unfinished bool

@@ -26,7 +26,7 @@ type Link struct {
 	// answered is the send time of the youngest answered request, before which delivered bytes were written.
 	answered  instant
 	delivered atomic.Int64
-	// classes has, for each class of call, that send time and when the Latest answer came.
+	// classes has, for each class of call, that send time and when the latest answer came.
 	classes [rpc.Classes]struct{ sent, arrived instant }
 
 	// outstanding counts the bytes of the calls in flight, and calls those calls.

@@ -17,6 +17,13 @@ func (p *Pool) Log(level zapcore.Level, message string, fields ...zap.Field) {
 	p.logLines.Add(func() { p.cfg.Logger.Log(level, message, fields...) })
 }
 
+// Debug is [Pool.Log] for lines that are seldom wanted, and must not crowd out those that are.
+func (p *Pool) Debug(message string, fields ...zap.Field) {
+	if p.cfg.Logger.Core().Enabled(zap.DebugLevel) {
+		p.Log(zap.DebugLevel, message, fields...)
+	}
+}
+
 // stateLog writes one line per change of state. Suspicion comes and goes too often to
 // count as one, and a client that starts normally logs nothing.
 type stateLog struct {

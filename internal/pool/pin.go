@@ -12,7 +12,7 @@ import (
 type pin struct {
 	conn *Conn
 	// exclusive is set once others have been disconnected for conn's sake. Until then the pin
-	// follows the pool's steadyIndex, or a whole fleet would take the first member to answer.
+	// follows the pool's streams, or a whole fleet would take the first member to answer.
 	exclusive bool
 	// healthy is whether conn is healthy, and booked whether the timer is running.
 	healthy, booked bool

@@ -40,6 +40,8 @@ func (w *write) run() error {
 			}
 		}
 		switch done, err := w.try(); {
+		case done:
+			return err
 		case !w.result.Doubtful && rpc.ExceedsLimits(err):
 			return errNoRoom
 		case rpc.Is(err, rpctypes.ErrGRPCNoSpace) && !w.result.Repeated && w.slotUnchanged():
@@ -51,7 +53,7 @@ func (w *write) run() error {
 				return denied
 			}
 			return err
-		case err != nil || done:
+		case err != nil:
 			return err
 		case tries >= w.maxTries:
 			return status.Errorf(codes.Aborted, "something keeps changing the receipts under %q", w.slots.prefix)
@@ -146,8 +148,8 @@ func (w *write) reply(op *pb.ResponseOp, header *pb.ResponseHeader) error {
 }
 
 func (w *write) replyUnavailable(cause error) error {
-	w.result = unary.ReplyUnavailable(cause)
-	return w.result.Err
+	w.result.Applied = true
+	return rpc.ReplyUnavailable(cause)
 }
 
 // slotUnchanged reports whether the slot's key is proven to be as last seen.

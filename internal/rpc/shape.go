@@ -31,6 +31,7 @@ func (c Class) Writes() bool { return c == SmallWrite || c == BulkWrite }
 
 // Shape is what a path could tell a call by, if it passes some and not others.
 type Shape struct {
+	// Method is nil for a stream, which no shape covers.
 	Method *Method
 	Class  Class
 	// Size is about that of the request, in bytes.
@@ -40,5 +41,5 @@ type Shape struct {
 // Covers reports whether a path that holds calls of shape s is likely to hold the other too.
 func (s Shape) Covers(other Shape) bool {
 	alike := s.Class == other.Class || s.Class.Writes() && other.Class.Writes()
-	return s.Method.Name == other.Method.Name && alike && other.Size >= s.Size/2
+	return other.Method != nil && s.Method.Name == other.Method.Name && alike && other.Size >= s.Size/2
 }
