@@ -16,7 +16,9 @@ import (
 
 func main() {
 	log.SetFlags(0)
-	flag.Usage = func() { log.Printf("usage: install [RELEASE [BUILD FLAG...]]; the release is %s if absent or empty", etcdtest.DefaultRelease) }
+	flag.Usage = func() {
+		log.Printf("usage: install [RELEASE [BUILD FLAG...]]; the release is %s if absent or empty", etcdtest.DefaultRelease)
+	}
 	flag.Parse()
 	buildFlags := flag.Args()[min(1, flag.NArg()):]
 	if len(buildFlags) > 0 && !strings.HasPrefix(buildFlags[0], "-") {
