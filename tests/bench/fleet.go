@@ -1,7 +1,9 @@
 package main
 
 import (
+	"context"
 	"errors"
+	"fmt"
 	"slices"
 	"time"
 
@@ -67,4 +69,103 @@ func watchingFleet(b *bench, who load.Contender) (probeRate float64, carried int
 		check(errors.New("no follower carries a watch, so a freeze would prove nothing"))
 	}
 	return probeRate, w.carried[victim.ID()], w.timeToMove(b, c, victim)
+}
+
+const (
+	callingClients, fleetRounds = 1000, 3
+	// electionSlackMS is half the range from which etcd draws its election timeout.
+	electionSlackMS = 500
+)
+
+// A fleetFault is one after which a whole fleet looks for a member at once.
+type fleetFault struct {
+	name   string
+	inject round.Fault
+	// outage leaves the time that the cluster was down out of its gap.
+	outage bool
+}
+
+// fleetResult sums up the rounds of one fault.
+type fleetResult struct {
+	gaps                    []float64 // in ms
+	calls, failed           int
+	attemptsPerCall, probes float64 // the worst of any round
+}
+
+func (r fleetResult) gapText() string {
+	return fmt.Sprintf("%.0f (%.0f–%.0f)", median(r.gaps), slices.Min(r.gaps), slices.Max(r.gaps))
+}
+
+func measureCallingFleet(b *bench) {
+	b.printf("\n## %d clients that call\n\nEach fault lasts %v. Gaps are in ms, as the median and the range of %d rounds. "+
+		"The last four columns are Outrigger's.\n", callingClients, b.hold, fleetRounds)
+	b.table("Fault", "Gap, no fleet", "Gap, tuned clientv3", "Gap, Outrigger", "Calls", "Failed", "Attempts per call", "Peak probes/s")
+	kill := faultNamed("leader-killed")
+	for _, f := range []fleetFault{{kill.Description, kill.Inject, false}, {"return after an outage", killAll, true}} {
+		b.measure(f.name, func() {
+			c := b.cluster(etcdtest.Config{})
+			var alone fleetResult
+			for range fleetRounds {
+				f.play(b, c, &alone, nil)
+			}
+			theirs, ours := f.playToFleet(b, c, load.Tuned()), f.playToFleet(b, c, load.Outrigger())
+			b.row(f.name, alone.gapText(), theirs.gapText(), b.judge(median(ours.gaps) <= median(alone.gaps)+electionSlackMS, ours.gapText()),
+				ours.calls, ours.failed, b.judge(ours.attemptsPerCall < 1.3, ours.attemptsPerCall), whole(ours.probes))
+		})
+	}
+}
+
+func faultNamed(name string) etcdtest.Fault {
+	faults := etcdtest.Faults()
+	return faults[slices.IndexFunc(faults, func(f etcdtest.Fault) bool { return f.Name == name })]
+}
+
+func killAll(_ context.Context, c *etcdtest.Cluster) (*etcdtest.Member, error) {
+	for _, m := range c.Members() {
+		check(m.Kill())
+	}
+	return nil, nil
+}
+
+// play plays one round, and records the cluster's gap.
+func (f fleetFault) play(b *bench, c *etcdtest.Cluster, result *fleetResult, progress func(round.Record)) round.Record {
+	gauge, script := b.gauge(c), round.Timed(f.inject, b.hold)
+	defer gauge.Close()
+	script.Progress = progress
+	r := must(script.Play(b.ctx, c))
+	from := r.Injected
+	if f.outage {
+		from = r.Healing
+	}
+	result.gaps = append(result.gaps, float64(gauge.Gap(from, r.End).Milliseconds()))
+	return r
+}
+
+func (f fleetFault) playToFleet(b *bench, c *etcdtest.Cluster, who load.Contender) (result fleetResult) {
+	b.step(who.Name, func() {
+		cfg, meter := direct(c), new(load.Meter)
+		cfg.DialOptions = meter.DialOptions()
+		fleet := connectFleet(b, callingClients, who, cfg)
+		for range fleetRounds {
+			run := b.keep(load.Start(b.bounded(), fleet[0], load.Config{Others: fleet[1:], Leases: -1, NoWatch: true}))
+			sampling, stopSampling := context.WithCancel(b.bounded())
+			peak := make(chan float64, 1)
+			go func() { peak <- meter.PeakProbeRate(sampling) }()
+			var attemptsBefore int64
+			r := f.play(b, c, &result, func(r round.Record) {
+				if !r.Injected.IsZero() && r.Healing.IsZero() {
+					attemptsBefore = meter.Attempts()
+				}
+			})
+			run.Stop()
+			stopSampling()
+			s := run.Summary(r.Injected, time.Time{})
+			result.calls, result.failed, result.probes = result.calls+s.Calls, result.failed+s.Failed, max(result.probes, <-peak)
+			result.attemptsPerCall = max(result.attemptsPerCall, float64(meter.Attempts()-attemptsBefore)/float64(s.Calls))
+			if who.NotApplied != nil {
+				b.verify(c, run)
+			}
+		}
+	})
+	return result
 }

@@ -3,11 +3,8 @@ package main
 import (
 	"context"
 	"errors"
-	"fmt"
 	"slices"
 	"strings"
-	"sync"
-	"sync/atomic"
 	"time"
 
 	clientv3 "go.etcd.io/etcd/client/v3"
@@ -36,10 +33,20 @@ func measureLeases(b *bench) {
 			})
 		}
 	}
-	b.printf("\n## %d leases of %d s\n", b.leases, longTTL)
+	const ttl = 15
+	b.printf("\n## %d leases of %d s\n", b.leases, ttl)
 	b.table("Client", "Lost before the leader is killed", "Lost in all")
 	for _, who := range []load.Contender{load.Stock(), load.Outrigger()} {
-		b.measure(who.Name, func() { outliveTheLeader(b, who) })
+		b.measure(who.Name, func() {
+			c := b.cluster(etcdtest.Config{})
+			lost := holdLeases(b, b.connect(who, relayed(c)), b.leases, ttl)
+			b.sleep(ttl * time.Second / 3)
+			before := lost()
+			check(must(c.Leader(b.ctx)).Kill())
+			b.sleep(2 * ttl * time.Second)
+			all := lost()
+			b.row(who.Name, before, b.judge(all == 0 || who.Name != "Outrigger", all))
+		})
 	}
 }
 
@@ -48,12 +55,7 @@ func leasesLost(b *bench, hitLeader, onFollower bool, inject func(*etcdtest.Memb
 	leader, cfg := must(c.Leader(b.ctx)), relayed(c)
 	cfg.Endpoints = slices.DeleteFunc(cfg.Endpoints, func(endpoint string) bool { return onFollower && endpoint == leader.Endpoint() })
 	cli := b.ready(cfg)
-	leases := must(load.HoldLeases(b.bounded(), cli, "leases/", 1000))
-	defer leases.Close()
-	lost := func() int {
-		check(leases.Audit(b.bounded(), cli))
-		return leases.Lost(time.Time{}, time.Time{})
-	}
+	lost := holdLeases(b, cli, 1000, 5)
 	victim := renewingMember(b, c, cli)
 	if onFollower == (victim == leader) {
 		check(errors.New("the renewals go to a member of the wrong role"))
@@ -84,44 +86,12 @@ func renewingMember(b *bench, c *etcdtest.Cluster, cli *clientv3.Client) *etcdte
 	return members[slices.IndexFunc(members, func(m *etcdtest.Member) bool { return m.ID() == renewal.MemberId })]
 }
 
-// longTTL is in seconds.
-const longTTL = 15
-
-func outliveTheLeader(b *bench, who load.Contender) {
-	const granters = 50
-	c := b.cluster(etcdtest.Config{})
-	cli := b.connect(who, relayed(c))
-	var asked, closed atomic.Int64
-	var granting sync.WaitGroup
-	errs := make([]error, granters)
-	for i := range errs {
-		granting.Go(func() {
-			for errs[i] == nil && asked.Add(1) <= int64(b.leases) {
-				errs[i] = keepLease(b.ctx, cli, &closed)
-			}
-		})
+// holdLeases returns a function that counts those lost so far.
+func holdLeases(b *bench, cli *clientv3.Client, count int, ttl int64) func() int {
+	leases := must(load.HoldLeases(b.bounded(), cli, "leases/", count, ttl))
+	b.cleanup(leases.Close)
+	return func() int {
+		check(leases.Audit(b.bounded(), cli))
+		return leases.Lost(time.Time{}, time.Time{})
 	}
-	granting.Wait()
-	check(errors.Join(errs...))
-	b.sleep(longTTL * time.Second / 3)
-	before := closed.Load()
-	check(must(c.Leader(b.ctx)).Kill())
-	b.sleep(2 * longTTL * time.Second)
-	lost := max(int(closed.Load()), b.leases-len(must(cli.Leases(b.bounded())).Leases))
-	b.row(who.Name, before, b.judge(lost == 0 || who.Name != "Outrigger", lost))
-}
-
-// keepLease keeps a new lease alive, and counts the closing of its channel.
-func keepLease(ctx context.Context, cli *clientv3.Client, closed *atomic.Int64) error {
-	lease, err := cli.Grant(ctx, longTTL)
-	if err != nil {
-		return fmt.Errorf("grant a lease: %w", err)
-	}
-	renewals, err := cli.KeepAlive(ctx, lease.ID)
-	go func() {
-		for range renewals {
-		}
-		closed.Add(1)
-	}()
-	return err
 }

@@ -48,7 +48,7 @@ func recoverFrom(b *bench, fault etcdtest.Fault) {
 
 	var open time.Time
 	s, once := run.Summary(open, open), onceRun.Summary(open, open)
-	gap, comeback, lag, lost := gauge.Gap(r.Injected, open), r.End.Sub(r.Healed), run.WatchLag(open, open), run.LeasesLost(open, open)
+	gap, comeback, lag, lost := gauge.Gap(r.Injected, r.End), r.End.Sub(r.Healed), run.WatchLag(open, open), run.LeasesLost(open, open)
 	mayFail, getLimit := 0, 150*time.Millisecond
 	if fault.Leader || client.Health(run.Client()).Term != term {
 		mayFail = 3 // writes of each kind

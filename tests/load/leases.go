@@ -2,6 +2,7 @@ package load
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"maps"
 	"strconv"
@@ -11,14 +12,12 @@ import (
 	clientv3 "go.etcd.io/etcd/client/v3"
 )
 
-// leaseTTL is in seconds.
-const leaseTTL = 5
-
-// Leases keeps a number of 5 s leases alive, each with one key. A lease that is
+// Leases keeps a number of leases alive, each with one key. A lease that is
 // lost is counted and replaced, so that a later fault finds as many.
 type Leases struct {
 	cli     *clientv3.Client
 	prefix  string
+	ttl     int64
 	stop    context.CancelFunc
 	keepers sync.WaitGroup
 
@@ -27,24 +26,35 @@ type Leases struct {
 	lost []time.Time
 }
 
-// HoldLeases grants count leases, with keys under prefix. The context bounds only
-// the start; they are renewed until Close.
-func HoldLeases(ctx context.Context, cli *clientv3.Client, prefix string, count int) (*Leases, error) {
+// HoldLeases grants count leases of ttl seconds, with keys under prefix. The context
+// bounds only the start; they are renewed until Close.
+func HoldLeases(ctx context.Context, cli *clientv3.Client, prefix string, count int, ttl int64) (*Leases, error) {
 	keeping, stop := context.WithCancel(cli.Ctx())
-	l := &Leases{cli: cli, prefix: prefix, stop: stop, held: map[clientv3.LeaseID]bool{}}
-	for range count {
-		id, err := l.grant(ctx)
-		if err != nil {
-			l.Close()
-			return nil, fmt.Errorf("grant a lease: %w", err)
-		}
-		l.keepers.Go(func() { l.keep(keeping, id) })
+	l := &Leases{cli: cli, prefix: prefix, ttl: ttl, stop: stop, held: map[clientv3.LeaseID]bool{}}
+	granters := make([]error, 1+max(count, 0)/400) // one at a time is too slow for thousands
+	var granting sync.WaitGroup
+	for first := range granters {
+		granting.Go(func() {
+			for i := first; i < count; i += len(granters) {
+				id, err := l.grant(ctx)
+				if err != nil {
+					granters[first] = fmt.Errorf("grant a lease: %w", err)
+					return
+				}
+				l.keepers.Go(func() { l.keep(keeping, id) })
+			}
+		})
+	}
+	granting.Wait()
+	if err := errors.Join(granters...); err != nil {
+		l.Close()
+		return nil, err
 	}
 	return l, nil
 }
 
 func (l *Leases) grant(ctx context.Context) (clientv3.LeaseID, error) {
-	lease, err := l.cli.Grant(ctx, leaseTTL)
+	lease, err := l.cli.Grant(ctx, l.ttl)
 	if err != nil {
 		return 0, err
 	}

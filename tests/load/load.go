@@ -34,6 +34,8 @@ type Config struct {
 	// MaxPending, if set, skips the calls that fall due while so many are in flight,
 	// so that a slow machine is not buried.
 	MaxPending int
+	// Others take turns at the calls with the run's own client.
+	Others []*clientv3.Client
 	// Leases is the number of 5 s leases kept alive: 10 if zero, none if negative.
 	Leases int
 	// NoWatch leaves out the watch over the run's keys.
@@ -43,8 +45,9 @@ type Config struct {
 // A Run is a workload in progress, and afterwards its record. Its methods are
 // safe for concurrent use.
 type Run struct {
-	cfg Config
-	cli *clientv3.Client
+	cfg     Config
+	cli     *clientv3.Client
+	callers []*clientv3.Client
 	// idleKeys lends each key to one Swap at a time, so that they do not compete.
 	idleKeys chan swapKey
 
@@ -77,7 +80,7 @@ func Start(ctx context.Context, cli *clientv3.Client, cfg Config) (*Run, error) 
 		return nil, fmt.Errorf("start load: %w", err)
 	}
 
-	r := &Run{cfg: cfg, cli: cli, idleKeys: keys}
+	r := &Run{cfg: cfg, cli: cli, callers: append(slices.Clip(cfg.Others), cli), idleKeys: keys}
 	if err := r.startStreams(ctx); err != nil {
 		return nil, fmt.Errorf("start load: %w", err)
 	}
@@ -97,7 +100,7 @@ func Start(ctx context.Context, cli *clientv3.Client, cfg Config) (*Run, error) 
 }
 
 func (r *Run) startStreams(ctx context.Context) (err error) {
-	if r.leases, err = HoldLeases(ctx, r.cli, r.leasePrefix(), cmp.Or(r.cfg.Leases, 10)); err != nil {
+	if r.leases, err = HoldLeases(ctx, r.cli, r.leasePrefix(), cmp.Or(r.cfg.Leases, 10), 5); err != nil {
 		return err
 	}
 	r.open, r.endWatches = context.WithCancel(context.WithoutCancel(ctx))
@@ -127,7 +130,7 @@ func (r *Run) own(cli *clientv3.Client) {
 	})
 }
 
-// Client returns the client that makes the calls.
+// Client returns the client that the run was started on.
 func (r *Run) Client() *clientv3.Client { return r.cli }
 
 func (r *Run) leasePrefix() string { return r.cfg.Prefix + "lease/" }
@@ -184,13 +187,14 @@ func (r *Run) call(ctx context.Context, kind Kind) {
 	ctx, cancel := context.WithTimeout(ctx, r.cfg.Deadline)
 	defer cancel()
 	call.value = strconv.Itoa(index)
+	cli := r.callers[index%len(r.callers)]
 	switch kind {
 	case Get:
-		_, call.Err = r.cli.Get(ctx, swapKeyName(r.cfg.Prefix, 0))
+		_, call.Err = cli.Get(ctx, swapKeyName(r.cfg.Prefix, 0))
 	case Put:
-		call.Err = r.put(ctx, &call)
+		call.Err = r.put(ctx, cli, &call)
 	case Swap:
-		call.Err = r.swap(ctx, &call)
+		call.Err = r.swap(ctx, cli, &call)
 	}
 	call.Duration, call.Pending = time.Since(call.Start), false
 
@@ -201,9 +205,9 @@ func (r *Run) call(ctx context.Context, kind Kind) {
 }
 
 // put writes a key of its own, whose version then counts the times it was applied.
-func (r *Run) put(ctx context.Context, call *Call) error {
+func (r *Run) put(ctx context.Context, cli clientv3.KV, call *Call) error {
 	call.key = r.cfg.Prefix + "put/" + call.value
-	resp, err := r.cli.Put(ctx, call.key, call.value)
+	resp, err := cli.Put(ctx, call.key, call.value)
 	if err == nil {
 		call.revision = resp.Header.Revision
 	}

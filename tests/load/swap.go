@@ -47,7 +47,7 @@ func createSwapKeys(ctx context.Context, cli *clientv3.Client, cfg Config) (chan
 	return keys, nil
 }
 
-func (r *Run) swap(ctx context.Context, call *Call) error {
+func (r *Run) swap(ctx context.Context, cli clientv3.KV, call *Call) error {
 	var key swapKey
 	select {
 	case key = <-r.idleKeys:
@@ -57,7 +57,7 @@ func (r *Run) swap(ctx context.Context, call *Call) error {
 	defer func() { r.idleKeys <- key }()
 
 	call.key = key.name
-	resp, err := r.cli.Txn(ctx).
+	resp, err := cli.Txn(ctx).
 		If(clientv3.Compare(clientv3.ModRevision(key.name), "=", key.revision)).
 		Then(clientv3.OpPut(key.name, call.value)).
 		Else(clientv3.OpGet(key.name)).
