@@ -45,13 +45,20 @@ func TestCallsLeaveAPathThatHoldsTheirKind(t *testing.T) {
 
 func TestWritesLeaveALeaderWhoseLinkLosesPackets(t *testing.T) {
 	t.Parallel()
-	reserve(t, busy)
+	reserveFirst(t, busy)
 	const puts = 400
-	stock := must(partial.PacketLoss(t.Context(), startCluster(t, etcdtest.Config{}), dialStock(t), puts))
-	ours := must(partial.PacketLoss(t.Context(), startCluster(t, etcdtest.Config{}), dialOutrigger(t), puts))
-	t.Logf("on the leader: clientv3 %d, Outrigger %d; p99 %v", stock.Sent, ours.Sent, ours.P99)
-	assert.LessOrEqual(t, ours.Failed, ours.Sent+5, "more failed than can have been in flight")
-	assert.Less(t, ours.Sent, stock.Sent/2)
+	stock := must(partial.PacketLoss(t.Context(), startCluster(t, etcdtest.Config{}), dialStock(t)))(puts)
+	put := must(partial.PacketLoss(t.Context(), startCluster(t, etcdtest.Config{}), dialOutrigger(t)))
+	var failed, onLeader int
+	sent := func(puts int) int {
+		r := put(puts)
+		failed, onLeader = failed+r.Failed, onLeader+r.Sent
+		return r.Sent
+	}
+	// How soon is for the benchmark: a client that is short of CPU gives a member longer.
+	eventually(t, "the writes have left the leader", func() bool { return sent(40) == 0 })
+	assert.Less(t, sent(puts), stock.Sent/2, "writes that went back to it")
+	assert.LessOrEqual(t, failed, onLeader+5, "more failed than can have been in flight")
 }
 
 func TestFrozenMemberBehindAProxyThatBalancesEachCall(t *testing.T) {

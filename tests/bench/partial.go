@@ -23,7 +23,7 @@ func measurePartial(b *bench) {
 		})
 	}
 	b.measure("packet loss", func() {
-		r := must(partial.PacketLoss(b.ctx, b.cluster(etcdtest.Config{}), ready, int(100*b.hold.Seconds())))
+		r := must(partial.PacketLoss(b.ctx, b.cluster(etcdtest.Config{}), ready))(int(100 * b.hold.Seconds()))
 		b.table("", "Puts", "Sent there", "Failed", "p99")
 		b.row("20% packet loss to the leader", r.Calls, r.Sent, r.Failed, b.judge(r.P99 <= 100*time.Millisecond, r.P99))
 	})

@@ -68,9 +68,11 @@ func (s Scenario) Compare(ctx context.Context) (stock, ours Result, err error) {
 	return Compare(ctx, c, s.Setup)
 }
 
-// UsesAllCores tells whether much work meets no limit but the CPU.
+// UsesAllCores tells whether much of the work meets no limit but the CPU. Writes do
+// that on any client link, since the members pass them on to each other.
 func (s Scenario) UsesAllCores() bool {
-	return s.Bandwidth == 0 && (s.Listers > 0 || s.Readers+s.Writers > 1000)
+	unlimitedRanges := s.Listers > 0 && s.Bandwidth == 0
+	return unlimitedRanges || s.Writers > 1000 || s.Writers*s.ValueSize > 10*megabyte
 }
 
 // Limits returns the most failed calls, bytes, hedges and dials that Outrigger may have, given clientv3's.

@@ -18,23 +18,26 @@ import (
 	"github.com/outrigger/outrigger/tests/load"
 )
 
-// PacketLoss makes 100 Puts a second while the link to the leader loses a fifth of its packets.
-func PacketLoss(ctx context.Context, c *etcdtest.Cluster, dial Dial, puts int) (Result, error) {
+// PacketLoss makes the link to the leader lose a fifth of its packets. It returns a
+// function that makes Puts, at 100 a second.
+func PacketLoss(ctx context.Context, c *etcdtest.Cluster, dial Dial) (func(puts int) Result, error) {
 	cli := dial(clientv3.Config{Endpoints: c.Endpoints()})
 	leader, err := c.Leader(ctx)
 	if err := errors.Join(err, warmUp(ctx, do(cli, clientv3.OpPut("k", "v")))); err != nil {
-		return Result{}, err
+		return nil, err
 	}
 	leader.LosePackets(0.2)
-	var onLeader atomic.Int64
-	stats := load.Series(ctx, puts, 100, patience, func(ctx context.Context) error {
-		resp, err := cli.Put(ctx, "k", "v")
-		if err == nil && resp.Header.MemberId == leader.ID() {
-			onLeader.Add(1)
-		}
-		return err
-	})()
-	return Result{stats, int(onLeader.Load())}, nil
+	return func(puts int) Result {
+		var onLeader atomic.Int64
+		stats := load.Series(ctx, puts, 100, patience, func(ctx context.Context) error {
+			resp, err := cli.Put(ctx, "k", "v")
+			if err == nil && resp.Header.MemberId == leader.ID() {
+				onLeader.Add(1)
+			}
+			return err
+		})()
+		return Result{stats, int(onLeader.Load())}
+	}, nil
 }
 
 // FrozenBehindProxy freezes the member that carries a watch through a proxy that balances
