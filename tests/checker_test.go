@@ -213,7 +213,8 @@ func (w slippingWatcher) Watch(ctx context.Context, key string, opts ...clientv3
 				case out <- resp:
 				case <-ctx.Done():
 				}
-				if replies++; replies > 20 && len(resp.Events) > 0 {
+				replies++
+				if replies > 20 && len(resp.Events) > 0 {
 					opts = []clientv3.OpOption{clientv3.WithPrefix(), clientv3.WithRev(resp.Events[len(resp.Events)-1].Kv.ModRevision + 1 + w.slip)}
 					break
 				}

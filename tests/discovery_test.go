@@ -51,7 +51,8 @@ func keepReading(t *testing.T, cli *clientv3.Client) (stop func()) {
 			for ; running.Err() == nil; time.Sleep(5 * time.Millisecond) {
 				ctx, done := context.WithTimeout(context.WithoutCancel(running), patience)
 				resp, err := cli.Get(ctx, "steady")
-				if done(); !assert.NoError(t, err) || !assert.Len(t, resp.Kvs, 1) {
+				done()
+				if !assert.NoError(t, err) || !assert.Len(t, resp.Kvs, 1) {
 					return
 				}
 			}

@@ -147,33 +147,39 @@ func (f *faultRun) play(t *testing.T, inject round.Fault, calls int) round.Recor
 // client knows its leader and that stays, no write may fail at all.
 func (f *faultRun) expectOnlyWritesInFlightToFail(t *testing.T, r round.Record, deposed bool) {
 	t.Helper()
-	require.NoError(t, f.cluster.WaitHealthy(t.Context()))
-	lastTerm := must(f.cluster.Admin().Get(bounded(t), "app/load/")).Header.RaftTerm
-	f.mu.Lock()
-	defer f.mu.Unlock()
-	var firstTerm uint64
-	var cutoff time.Time
-	for i, v := range f.views {
-		if v.at.Before(r.Injected) {
-			firstTerm = v.Term
-		}
-		victim, until := load.ViewOf(v.Snapshot, r.Victim), time.Now()
-		if i+1 < len(f.views) {
-			until = f.views[i+1].at
-		}
-		// A follower gets the writes by right only where etcd hides its leader.
-		onVictim := v.Writer == victim.Endpoint && (v.Leader == victim.ID || v.Leader == 0)
-		duringFault := until.After(r.Injected) && v.at.Before(r.Healing)
-		// The hook may skip the snapshot in which a short term had a writer.
-		inLostTerm := v.Term < lastTerm && (v.Writer != "" || i > 0 && v.Term != f.views[i-1].Term)
-		knownLost := deposed && v.Term == firstTerm && victim.State != health.Healthy
-		if onVictim && duringFault || inLostTerm && !knownLost {
-			cutoff = until
-		}
-	}
 	for _, err := range f.run.Summary(time.Time{}, time.Time{}).Errors {
 		assert.Equal(t, retry.Unknown, retry.OutcomeOf(err), "%v", err)
 	}
+	require.NoError(t, f.cluster.WaitHealthy(t.Context()))
+	lastTerm := must(f.cluster.Admin().Get(bounded(t), "app/load/")).Header.RaftTerm
+	cutoff := f.endOfMisplacedTrust(r, deposed, lastTerm)
 	late := f.run.Summary(cutoff, time.Time{})
 	assert.Zero(t, late.Failed, "calls that began after %s:\n%v", cutoff.Format("05.000"), late)
+}
+
+// endOfMisplacedTrust returns until when the client, as it could not know better, let writes go
+// to the victim or to a leader whose term then ended. It is zero if the client never did.
+func (f *faultRun) endOfMisplacedTrust(r round.Record, deposed bool, lastTerm uint64) (end time.Time) {
+	f.mu.Lock()
+	views := append(slices.Clip(f.views), view{at: time.Now()})
+	f.mu.Unlock()
+	var previousTerm, termOfFault uint64
+	for i, v := range views[:len(views)-1] {
+		if v.at.Before(r.Injected) {
+			termOfFault = v.Term
+		}
+		victim, until := load.ViewOf(v.Snapshot, r.Victim), views[i+1].at
+		duringFault := until.After(r.Injected) && v.at.Before(r.Healing)
+		// A follower gets the writes by right only where etcd hides its leader.
+		onVictim := v.Writer == victim.Endpoint && (v.Leader == victim.ID || v.Leader == 0)
+		// The hook may skip the snapshot in which a short term had a writer.
+		writing := v.Writer != "" || v.Term != previousTerm
+		knewBetter := deposed && v.Term == termOfFault && victim.State != health.Healthy
+		inLostTerm := writing && v.Term < lastTerm && !knewBetter
+		if onVictim && duringFault || inLostTerm {
+			end = until
+		}
+		previousTerm = v.Term
+	}
+	return end
 }

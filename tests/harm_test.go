@@ -16,7 +16,7 @@ func TestHealthyClusterUnderLoadComesToNoHarm(t *testing.T) {
 			if !s.UsesAllCores() {
 				t.Parallel()
 			}
-			reserve(t, quiet)
+			reserve(t, busy)
 			stock, ours, err := s.Compare(t.Context())
 			require.NoError(t, err)
 			t.Logf("\nclientv3  %+v\nOutrigger %+v", stock, ours)

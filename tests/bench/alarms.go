@@ -51,7 +51,7 @@ func (cond condition) measure(b *bench) {
 	core, warnings := observer.New(zap.WarnLevel)
 	cfg := relayed(c)
 	cfg.Logger = zap.New(core)
-	run := b.keep(load.Start(b.bounded(), b.ready(cfg), load.Config{NoWatch: true, Leases: -1}))
+	run := b.keep(load.Start(b.bounded(), b.ready(cfg), load.Config{CallsOnly: true}))
 
 	before, start, calls := b.metric(c, served), time.Now(), 0
 	for ; cond.beside != nil && time.Since(start) < b.hold; calls++ {

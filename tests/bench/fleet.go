@@ -147,7 +147,7 @@ func (f fleetFault) playToFleet(b *bench, c *etcdtest.Cluster, who load.Contende
 		cfg.DialOptions = meter.DialOptions()
 		fleet := connectFleet(b, callingClients, who, cfg)
 		for range fleetRounds {
-			run := b.keep(load.Start(b.bounded(), fleet[0], load.Config{Others: fleet[1:], Leases: -1, NoWatch: true}))
+			run := b.keep(load.Start(b.bounded(), fleet[0], load.Config{Others: fleet[1:], CallsOnly: true}))
 			sampling, stopSampling := context.WithCancel(b.bounded())
 			peak := make(chan float64, 1)
 			go func() { peak <- meter.PeakProbeRate(sampling) }()

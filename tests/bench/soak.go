@@ -91,17 +91,23 @@ func reportGrowth(p *page, first, last *soakPart) {
 
 func (s *soakPart) mean(maker string) float64 { return s.makers[maker] / float64(len(s.kilobytes)) }
 
-// makerOf returns the innermost function of a stack that is outside the standard library.
-func makerOf(stack []uintptr) (function string) {
+// functions names those of a stack, innermost first.
+func functions(stack []uintptr) (names []string) {
 	for frames, more := runtime.CallersFrames(stack), true; more; {
 		var frame runtime.Frame
 		frame, more = frames.Next()
-		if host, _, nested := strings.Cut(frame.Function, "/"); nested && strings.Contains(host, ".") {
-			return path.Base(frame.Function)
-		}
-		function = cmp.Or(function, frame.Function)
+		names = append(names, frame.Function)
 	}
-	return function
+	return names
+}
+
+// makerOf returns the innermost function of a stack that is outside the standard library.
+func makerOf(stack []uintptr) string {
+	names := functions(stack)
+	return path.Base(names[max(0, slices.IndexFunc(names, func(name string) bool {
+		host, _, nested := strings.Cut(name, "/")
+		return nested && strings.Contains(host, ".")
+	}))])
 }
 
 func (s *soakPart) sample(fault string) {
@@ -135,12 +141,7 @@ func profile[Record any](read func([]Record) (int, bool)) (records []Record) {
 
 // scaffolding tells whether a stack is the test cluster's or a sample's, or makes a goroutine's record, which Go never frees.
 func scaffolding(stack []uintptr) bool {
-	for frames, more := runtime.CallersFrames(stack), true; more; {
-		var frame runtime.Frame
-		frame, more = frames.Next()
-		if strings.Contains(frame.Function, "/etcdtest.") || frame.Function == "main.(*soakPart).sample" || frame.Function == "runtime.newproc1" {
-			return true
-		}
-	}
-	return false
+	return slices.ContainsFunc(functions(stack), func(name string) bool {
+		return strings.Contains(name, "/etcdtest.") || name == "main.(*soakPart).sample" || name == "runtime.newproc1"
+	})
 }

@@ -48,7 +48,8 @@ func (w *worker) attempt(ctx context.Context, value string, keys []string, f fun
 	case err == nil:
 		j.counts.Succeeded++
 		w.saw(header)
-		if entry.Revision = header.GetRevision(); !wrote {
+		entry.Revision = header.GetRevision()
+		if !wrote {
 			entry.Outcome = retry.NotApplied
 		}
 	case entry.Outcome == retry.NotApplied:
@@ -67,7 +68,8 @@ func (w *worker) attempt(ctx context.Context, value string, keys []string, f fun
 // read counts a read, and reports whether it succeeded.
 func (w *worker) read(err error) bool {
 	w.journal.count(func(r *Report) {
-		if r.Reads++; err != nil {
+		r.Reads++
+		if err != nil {
 			r.FailedReads++
 		}
 	})

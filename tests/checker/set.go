@@ -38,7 +38,8 @@ func (s *set) step(ctx context.Context, w *worker) {
 	}
 	read := setRead{start: w.now(), versions: map[string]int64{}}
 	resp, err := w.cli.Get(ctx, s.prefix+"set/", clientv3.WithPrefix())
-	if read.end = w.now(); !w.read(err) {
+	read.end = w.now()
+	if !w.read(err) {
 		return
 	}
 	for _, kv := range resp.Kvs {

@@ -72,7 +72,8 @@ func (s Scenario) Compare(ctx context.Context) (stock, ours Result, err error) {
 // that on any client link, since the members pass them on to each other.
 func (s Scenario) UsesAllCores() bool {
 	unlimitedRanges := s.Listers > 0 && s.Bandwidth == 0
-	return unlimitedRanges || s.Writers > 1000 || s.Writers*s.ValueSize > 10*megabyte
+	manyWrites := s.Writers > 1000 || s.Writers*s.ValueSize > 10*megabyte
+	return unlimitedRanges || manyWrites || s.DeadEndpoints > 0
 }
 
 // Limits returns the most failed calls, bytes, hedges and dials that Outrigger may have, given clientv3's.

@@ -150,7 +150,8 @@ func (j *job) burst(cli *clientv3.Client, r *Result) {
 		start(1, 1, func(ctx context.Context, _ int) error {
 			left := max(j.ListKeys, 1)
 			for resp := range cli.Watch(ctx, list, clientv3.WithPrefix(), clientv3.WithRev(j.FirstRevision)) {
-				if left -= len(resp.Events); left == 0 {
+				left -= len(resp.Events)
+				if left == 0 {
 					return nil
 				}
 			}

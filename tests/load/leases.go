@@ -31,7 +31,7 @@ type Leases struct {
 func HoldLeases(ctx context.Context, cli *clientv3.Client, prefix string, count int, ttl int64) (*Leases, error) {
 	keeping, stop := context.WithCancel(cli.Ctx())
 	l := &Leases{cli: cli, prefix: prefix, ttl: ttl, stop: stop, held: map[clientv3.LeaseID]bool{}}
-	granters := make([]error, 1+max(count, 0)/400) // one at a time is too slow for thousands
+	granters := make([]error, 1+count/400) // one at a time is too slow for thousands
 	var granting sync.WaitGroup
 	for first := range granters {
 		granting.Go(func() {

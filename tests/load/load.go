@@ -36,10 +36,8 @@ type Config struct {
 	MaxPending int
 	// Others take turns at the calls with the run's own client.
 	Others []*clientv3.Client
-	// Leases is the number of 5 s leases kept alive: 10 if zero, none if negative.
-	Leases int
-	// NoWatch leaves out the watch over the run's keys.
-	NoWatch bool
+	// CallsOnly leaves out the watch over the run's keys, and the ten 5 s leases.
+	CallsOnly bool
 }
 
 // A Run is a workload in progress, and afterwards its record. Its methods are
@@ -72,21 +70,19 @@ func Start(ctx context.Context, cli *clientv3.Client, cfg Config) (*Run, error) 
 	cfg.Prefix = cmp.Or(cfg.Prefix, "load/"+rand.Text()+"/")
 	cfg.Gets, cfg.Puts, cfg.Swaps = cmp.Or(cfg.Gets, 100), cmp.Or(cfg.Puts, 50), cmp.Or(cfg.Swaps, 50)
 	cfg.Deadline = cmp.Or(cfg.Deadline, StandardDeadline)
-	if cfg.Deadline < 0 {
-		return nil, fmt.Errorf("start load: deadline %v is negative", cfg.Deadline)
-	}
 	keys, err := createSwapKeys(ctx, cli, cfg)
 	if err != nil {
 		return nil, fmt.Errorf("start load: %w", err)
 	}
 
 	r := &Run{cfg: cfg, cli: cli, callers: append(slices.Clip(cfg.Others), cli), idleKeys: keys}
-	if err := r.startStreams(ctx); err != nil {
-		return nil, fmt.Errorf("start load: %w", err)
-	}
 	calling, abortCalls := context.WithCancel(context.WithoutCancel(ctx))
 	pacing, stopPacing := context.WithCancel(calling)
 	r.abortCalls, r.stopPacing = abortCalls, stopPacing
+	r.open, r.endWatches = context.WithCancel(context.WithoutCancel(ctx))
+	if err := r.startStreams(ctx); err != nil {
+		return nil, fmt.Errorf("start load: %w", err)
+	}
 	for kind, rate := range map[Kind]int{Get: cfg.Gets, Put: cfg.Puts, Swap: cfg.Swaps} {
 		if rate > 0 {
 			r.workers.Go(func() {
@@ -100,26 +96,21 @@ func Start(ctx context.Context, cli *clientv3.Client, cfg Config) (*Run, error) 
 }
 
 func (r *Run) startStreams(ctx context.Context) (err error) {
-	if r.leases, err = HoldLeases(ctx, r.cli, r.leasePrefix(), cmp.Or(r.cfg.Leases, 10), 5); err != nil {
-		return err
+	leases := 10
+	if r.cfg.CallsOnly {
+		leases = 0
 	}
-	r.open, r.endWatches = context.WithCancel(context.WithoutCancel(ctx))
-	if r.cfg.NoWatch {
-		return nil
+	r.leases, err = HoldLeases(ctx, r.cli, r.leasePrefix(), leases, 5)
+	if err != nil || r.cfg.CallsOnly {
+		return err
 	}
 	w, err := r.openWatch(ctx, r.cli)
 	if err != nil {
-		r.closeStreams()
+		r.Close()
 		return err
 	}
 	r.watches = []*watch{w}
 	return nil
-}
-
-func (r *Run) closeStreams() {
-	r.leases.Close() // first, or the closing of their client would count them lost
-	r.endWatches()
-	r.watchers.Wait()
 }
 
 // own closes a client with the run.
@@ -170,7 +161,9 @@ func StopAll(runs ...*Run) {
 func (r *Run) Close() {
 	r.abortCalls()
 	r.workers.Wait()
-	r.closeStreams()
+	r.leases.Close() // first, or the closing of their client would count them lost
+	r.endWatches()
+	r.watchers.Wait()
 }
 
 func (r *Run) call(ctx context.Context, kind Kind) {

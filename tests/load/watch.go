@@ -69,7 +69,8 @@ func (w *watch) record(ctx context.Context, replies clientv3.WatchChan, ignored 
 	}
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	if w.ended = time.Now(); ctx.Err() == nil {
+	w.ended = time.Now()
+	if ctx.Err() == nil {
 		w.failure = errors.Join(errors.New("the watch ended"), last)
 	}
 }
