@@ -30,9 +30,9 @@ func TestCallsRideThroughEveryFault(t *testing.T) {
 			t.Parallel()
 			f := startFaultRun(t)
 			r := f.play(t, fault.Inject, 250)
-			// A leader that is only hard for clients to reach goes on leading.
+			// Under the other faults a leader goes on leading, be it only until it has handed over.
 			_, ailment, _ := strings.Cut(fault.Name, "-")
-			deposed := fault.Leader && !slices.Contains([]string{"blackholed", "delayed", "stuttering"}, ailment)
+			deposed := fault.Leader && slices.Contains([]string{"killed", "frozen", "isolated", "deaf", "mute"}, ailment)
 			f.expectOnlyWritesInFlightToFail(t, r, deposed)
 		})
 	}
