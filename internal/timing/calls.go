@@ -31,6 +31,7 @@ const (
 	BulkReplyAfterElection = time.Second
 )
 
+// The layers above retry, and hooks.
 const (
 	// MaxBatchWait bounds a call's wait for others to share its request, for distant or stuck members.
 	MaxBatchWait = 5 * time.Millisecond
