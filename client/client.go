@@ -16,12 +16,16 @@ import (
 	clientv3 "go.etcd.io/etcd/client/v3"
 
 	"github.com/outrigger/outrigger/health"
+	"github.com/outrigger/outrigger/internal/backlog"
 )
 
 // New is a drop-in replacement for clientv3.New. Like it, New waits for the cluster
 // only if it has to log in or to check versions; see [WaitReady].
 func New(cfg clientv3.Config, opts ...Option) (*clientv3.Client, error) {
 	cli, _, err := connect(cfg, opts)
+	if err == nil {
+		cli.Watcher = backlog.Limit(cli.Watcher)
+	}
 	return cli, err
 }
 
@@ -46,20 +50,26 @@ func connect(cfg clientv3.Config, opts []Option) (*clientv3.Client, *connection,
 // Health returns what the client knows of each member and of the cluster. It sends
 // nothing. The snapshot is empty if cli is closed or is not Outrigger's.
 func Health(cli *clientv3.Client) health.Snapshot {
-	p, err := poolOf(cli)
-	if err != nil {
-		return health.Snapshot{}
+	if w := wiringOf(cli); w != nil {
+		if p := w.binding.Claim(cli.ActiveConnection()); p != nil {
+			return p.Snapshot()
+		}
 	}
-	return p.Snapshot()
+	return health.Snapshot{}
 }
 
 // WaitReady waits until a member proves quorum. If ctx ends first, the error wraps
 // the context's and gives the reason for each endpoint.
 func WaitReady(ctx context.Context, cli *clientv3.Client) error {
-	p, err := poolOf(cli)
+	w := wiringOf(cli)
+	if w == nil {
+		return errors.New("outrigger: the client was not made by this package")
+	}
+	c, err := w.find(cli.Ctx(), cli.ActiveConnection())
 	if err != nil {
 		return err
 	}
+	p := c.pool
 	if _, err = p.Await(ctx, pool.Route{Need: rpc.NeedWrite}); err == nil {
 		return nil
 	}
@@ -69,15 +79,10 @@ func WaitReady(ctx context.Context, cli *clientv3.Client) error {
 	return fmt.Errorf("outrigger: etcd is not ready: %w: %v", err, p.Snapshot())
 }
 
-func poolOf(cli *clientv3.Client) (*pool.Pool, error) {
-	w, ok := cli.Ctx().Value(wiringKey{}).(*wiring)
-	if !ok || cli.ActiveConnection() == nil {
-		return nil, errors.New("outrigger: the client was not made by this package")
+func wiringOf(cli *clientv3.Client) *wiring {
+	if cli.ActiveConnection() == nil {
+		return nil
 	}
-	c, err := w.find(cli.Ctx(), cli.ActiveConnection())
-	if err != nil {
-		return nil, err
-	}
-	c.pool.Start()
-	return c.pool, nil
+	w, _ := cli.Ctx().Value(wiringKey{}).(*wiring)
+	return w
 }

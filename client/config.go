@@ -31,6 +31,7 @@ func wire(cfg clientv3.Config, opts []Option) (clientv3.Config, *wiring, error) 
 	}
 	s := settings{policy: balancer.Default(), streams: []keepalive.Option{keepalive.ForClientv3()}}
 	s.pool.Logger, s.pool.FollowMembership = cfg.Logger, cfg.AutoSyncInterval > 0
+	s.pool.FixedToken = cfg.Token
 	s.retry.MaxAttempts, s.retry.Backoff, s.retry.Jitter = cfg.MaxUnaryRetries, cfg.BackoffWaitBetween, cfg.BackoffJitterFraction
 	if cfg.PermitWithoutStream && cfg.DialKeepAliveTime > 0 {
 		// etcd hangs up on a client that pings without a stream. Probes do the same job.
@@ -42,8 +43,12 @@ func wire(cfg clientv3.Config, opts []Option) (clientv3.Config, *wiring, error) 
 			return cfg, nil, fmt.Errorf("outrigger: %w", err)
 		}
 	}
-	if cfg.Endpoints, err = cleanEndpoints(cfg, s.tls != nil); err != nil {
+	var secure bool
+	if cfg.Endpoints, secure, err = cleanEndpoints(cfg, s.tls != nil); err != nil {
 		return cfg, nil, err
+	}
+	if secure && cfg.TLS != nil && cfg.TLS.ServerName != "" && !cfg.TLS.InsecureSkipVerify {
+		s.dialDefaults = append(s.dialDefaults, grpc.WithTransportCredentials(acceptingServerName(cfg.TLS)))
 	}
 	if s.tls != nil {
 		cfg.DialOptions = append(slices.Clip(cfg.DialOptions), grpc.WithTransportCredentials(s.tls))
@@ -66,30 +71,29 @@ func wire(cfg clientv3.Config, opts []Option) (clientv3.Config, *wiring, error) 
 // wired marks a Config that has been through wire. A second pass would nest two retry loops.
 type wired struct{ grpc.EmptyDialOption }
 
-func cleanEndpoints(cfg clientv3.Config, tlsFiles bool) ([]string, error) {
+func cleanEndpoints(cfg clientv3.Config, tlsFiles bool) (urls []string, secure bool, err error) {
 	endpoints, err := endpoint.Parse(cfg.Endpoints...)
 	if err != nil {
-		return nil, fmt.Errorf("outrigger: %w", err)
+		return nil, false, fmt.Errorf("outrigger: %w", err)
 	}
 	if len(endpoints) == 0 {
-		return nil, clientv3.ErrNoAvailableEndpoints
+		return nil, false, clientv3.ErrNoAvailableEndpoints
 	}
 	// As in clientv3, the first endpoint decides for all whether to use TLS.
 	first := endpoints[0]
-	secure := tlsFiles || first.Security == endpoint.TLS || first.Security == endpoint.Configured && cfg.TLS != nil
-	var urls []string
+	secure = tlsFiles || first.Security == endpoint.TLS || first.Security == endpoint.Configured && cfg.TLS != nil
 	for _, e := range endpoints {
 		switch {
 		case e.NeedsDialer() && len(cfg.DialOptions) == 0:
-			return nil, fmt.Errorf("outrigger: endpoint %q: missing port", e.URL)
+			return nil, false, fmt.Errorf("outrigger: endpoint %q: missing port", e.URL)
 		case !e.Allows(secure) && tlsFiles:
-			return nil, fmt.Errorf("outrigger: endpoint %q: is plaintext, but TLS files were given", e.URL)
+			return nil, false, fmt.Errorf("outrigger: endpoint %q: is plaintext, but TLS files were given", e.URL)
 		case !e.Allows(secure):
-			return nil, fmt.Errorf("outrigger: endpoint %q: disagrees with %q about TLS; a client uses it for all endpoints or for none", e.URL, first.URL)
+			return nil, false, fmt.Errorf("outrigger: endpoint %q: disagrees with %q about TLS; a client uses it for all endpoints or for none", e.URL, first.URL)
 		}
 		urls = append(urls, e.URL)
 	}
-	return urls, nil
+	return urls, secure, nil
 }
 
 // loggerFor returns the logger that clientv3 would make, so that both use the same.

@@ -2,11 +2,16 @@ package client
 
 import (
 	"context"
-	"errors"
 	"sync"
 	"sync/atomic"
+	"time"
 
+	"github.com/outrigger/outrigger/internal/backoff"
+	"github.com/outrigger/outrigger/internal/evidence"
 	"github.com/outrigger/outrigger/internal/pool"
+	"github.com/outrigger/outrigger/internal/rpc"
+	"github.com/outrigger/outrigger/internal/timing"
+	"github.com/outrigger/outrigger/internal/wait"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
@@ -25,10 +30,18 @@ type login struct {
 	// adopted is set once clientv3's own login, during its New, has been seen.
 	adopted atomic.Bool
 
-	// mu guards the fields below.
+	// stale is set once a member has refused a probe the token. The next call starts a login.
+	stale atomic.Bool
+
+	// mu guards the fields below, and orders changes of token.
 	mu          sync.Mutex
 	credentials func() (username, password string)
 	refreshing  *refresh
+	// last is when the last login ended, and pause how long one member's refusal is not enough
+	// for another. inVain is whether that login failed, or its token was refused soon.
+	last   time.Time
+	pause  time.Duration
+	inVain bool
 }
 
 // refresh is one Authenticate call. err is set before done is closed.
@@ -57,38 +70,71 @@ func (l *login) follow(cli *clientv3.Client) {
 // would be sent with every request for good, ahead of any newer one.
 func (l *login) adoptFirst(reply any) {
 	if resp, ok := reply.(*pb.AuthenticateResponse); ok && !l.adopted.Swap(true) {
-		l.store(resp.GetToken())
+		l.finish(resp.GetToken(), nil)
 		resp.Token = ""
 	}
 }
 
+// store runs under l.mu.
 func (l *login) store(token string) {
 	l.token.Store(&token)
-	l.pool.SetToken(token)
+	l.stale.Store(false)
+	l.pool.SetToken(evidence.Token{
+		Value:   token,
+		Refused: func(streams bool) { l.probeRefused(token, streams) },
+		Blocks:  func() { l.invalidate(token) },
+	})
 }
 
 // Token implements retry.Credentials.
-func (l *login) Token() string { return *l.token.Load() }
+func (l *login) Token() string {
+	token := l.token.Load()
+	if l.stale.Load() && !l.TooSoon() {
+		l.start(*token, 0)
+	}
+	return *token
+}
+
+// probeRefused renews the token so that probes can tell who leads, and are not counted as
+// failures. A quiet client sends no more of them, and so does not log in.
+func (l *login) probeRefused(token string, streams bool) {
+	if *l.token.Load() != token {
+		return
+	}
+	l.stale.Store(true)
+	if !l.TooSoon() && streams {
+		l.start(token, backoff.Within(timing.LoginSpread))
+	}
+}
+
+// invalidate has etcd refuse a token that it would hold. With no token at all, a call
+// could pass as the user of the client's certificate.
+func (l *login) invalidate(token string) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if *l.token.Load() == token {
+		withoutIndex, _ := rpc.CutSimpleToken(token)
+		l.pause = 0
+		l.store(withoutIndex)
+	}
+}
+
+// TooSoon keeps a member that refuses every token from causing a login for each.
+func (l *login) TooSoon() bool {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	age := time.Since(l.last)
+	l.inVain = l.inVain || age < max(timing.FirstLoginPause, l.pause/4)
+	return age < l.pause
+}
 
 // Refresh implements retry.Credentials. The login runs on the connection's context,
 // so that one impatient caller cannot fail it for the others.
 func (l *login) Refresh(ctx context.Context, refused string) error {
-	l.mu.Lock()
-	if l.Token() != refused {
-		l.mu.Unlock()
-		return nil
-	}
-	r := l.refreshing
+	r := l.start(refused, 0)
 	if r == nil {
-		r = &refresh{done: make(chan struct{})}
-		username, password := l.credentials()
-		if !l.pool.Go(func() { l.authenticate(r, username, password) }) {
-			l.mu.Unlock()
-			return nil // the repeat finds the connection closed
-		}
-		l.refreshing = r
+		return nil // the repeat has a newer token, or finds the connection closed
 	}
-	l.mu.Unlock()
 	select {
 	case <-r.done:
 		return r.err
@@ -97,15 +143,43 @@ func (l *login) Refresh(ctx context.Context, refused string) error {
 	}
 }
 
-func (l *login) authenticate(r *refresh, username, password string) {
-	resp, err := l.auth.Authenticate(l.pool.Context(), &pb.AuthenticateRequest{Name: username, Password: password})
-	if err == nil || errors.Is(rpctypes.Error(err), rpctypes.ErrAuthNotEnabled) {
-		l.store(resp.GetToken())
-	} else {
+// start returns the login that replaces a token, or nil if none is needed or possible.
+func (l *login) start(refused string, delay time.Duration) *refresh {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if *l.token.Load() != refused {
+		return nil
+	}
+	if l.refreshing == nil {
+		r := &refresh{done: make(chan struct{})}
+		username, password := l.credentials()
+		req := &pb.AuthenticateRequest{Name: username, Password: password}
+		if l.pool.Go(func() { l.authenticate(r, req, delay) }) {
+			l.refreshing = r
+		}
+	}
+	return l.refreshing
+}
+
+func (l *login) authenticate(r *refresh, req *pb.AuthenticateRequest, delay time.Duration) {
+	_ = wait.For(l.pool.Context(), delay) // Authenticate reports the end
+	resp, err := l.auth.Authenticate(l.pool.Context(), req)
+	if !rpc.Is(err, rpctypes.ErrGRPCAuthNotEnabled) {
 		r.err = err
 	}
-	l.mu.Lock()
-	l.refreshing = nil
-	l.mu.Unlock()
+	l.finish(resp.GetToken(), r.err)
 	close(r.done)
+}
+
+func (l *login) finish(token string, err error) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if !l.inVain {
+		l.pause = 0
+	}
+	l.refreshing, l.last, l.inVain = nil, time.Now(), err != nil
+	l.pause = backoff.Next(l.pause, timing.FirstLoginPause, timing.MaxLoginPause)
+	if err == nil {
+		l.store(token)
+	}
 }

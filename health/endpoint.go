@@ -2,6 +2,7 @@ package health
 
 import (
 	"context"
+	"sync/atomic"
 	"time"
 
 	"google.golang.org/grpc"
@@ -34,6 +35,8 @@ type connection struct {
 	link   *evidence.Link
 	ctx    context.Context
 	cancel context.CancelFunc
+	// refused is the latest token that the member has turned away.
+	refused atomic.Pointer[probeToken]
 }
 
 // collect brings in what calls and the connection have recorded without the lock.
@@ -74,7 +77,7 @@ func (e *endpoint) Offer(ctx context.Context, conn grpc.ClientConnInterface, lin
 		return dead, unproven
 	}
 	spareProves := func() bool {
-		r := m.prober.send(&connection{ClientConnInterface: conn, link: link, ctx: ctx}, order{action: probeRead}, func(evidence.Mark) {})
+		r := e.send(&connection{ClientConnInterface: conn, link: link, ctx: ctx}, order{action: probeRead}, func(evidence.Mark) {})
 		// At the end of an election both connections answer, and the old one has calls in flight.
 		return r.answer == success && m.cluster.Serves(r.header.cluster) && wait.For(ctx, 2*timing.MinOverdue) == nil
 	}
@@ -129,8 +132,8 @@ func (e *endpoint) Remove() {
 	})
 }
 
-func (e *endpoint) Failed(reason string) {
-	e.monitor.update(func(c *machine, now time.Time) { c.failed(now, e.member, reason) })
+func (e *endpoint) Failed(reason string, admitted bool) {
+	e.monitor.update(func(c *machine, now time.Time) { c.failed(now, e.member, reason, admitted) })
 }
 
 func (e *endpoint) HeaderChanged(h *pb.ResponseHeader, provesQuorum bool) {

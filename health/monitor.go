@@ -4,6 +4,7 @@ import (
 	"context"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/outrigger/outrigger/internal/backoff"
@@ -20,10 +21,12 @@ type Monitor struct {
 	onChange func(Snapshot)
 	cluster  *evidence.Cluster
 	group    *Group
-	prober   prober
-	ctx      context.Context
-	cancel   context.CancelFunc
-	work     sync.WaitGroup
+	token    atomic.Pointer[probeToken]
+	// stalled is whether no member has proven quorum for longer than a hiccup.
+	stalled atomic.Bool
+	ctx     context.Context
+	cancel  context.CancelFunc
+	work    sync.WaitGroup
 
 	// mu guards the fields below, and orders the calls of onChange.
 	mu        sync.Mutex
@@ -75,11 +78,13 @@ func (m *Monitor) Start() {
 
 // SetToken gives probes the client's auth token. They prove quorum without one, but
 // cannot learn who leads.
-func (m *Monitor) SetToken(token string) {
-	m.prober.token.Store(&token)
+func (m *Monitor) SetToken(token evidence.Token) {
+	t := &probeToken{Token: token}
+	t.ctx, t.cancel = context.WithCancel(context.Background())
+	m.token.Store(t)
 	m.update(func(c *machine, now time.Time) {
 		for _, member := range c.members {
-			if member.Version == "" || c.leader == 0 {
+			if member.Version == "" || member.ID == 0 || c.leader == 0 {
 				member.statusWanted = now
 			}
 		}
@@ -201,6 +206,7 @@ func (m *Monitor) publish() (missedProof bool) {
 			m.cluster.ForgetRevision()
 		}
 		m.published = next
+		m.stalled.Store(next.Quorum >= Stalled)
 		m.onChange(next.Clone())
 	}
 	return missedProof

@@ -43,7 +43,7 @@ func (m *Monitor) probe(now time.Time, e *endpoint, o order) {
 			m.review()
 		}
 	}
-	send := func() report { return m.prober.send(conn, o, left) }
+	send := func() report { return e.send(conn, o, left) }
 	if m.group != nil && o.action == probeRead && m.machine.routine(member) {
 		alone, key := send, groupKey{member.Endpoint, member.ClusterID, member.ID}
 		track.shared, track.queued = true, false

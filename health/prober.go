@@ -5,7 +5,6 @@ import (
 	"errors"
 	"io"
 	"sync"
-	"sync/atomic"
 	"time"
 
 	"github.com/outrigger/outrigger/internal/evidence"
@@ -26,38 +25,27 @@ import (
 	"google.golang.org/protobuf/types/known/emptypb"
 )
 
-// prober sends probes and reads their answers.
-type prober struct {
-	token atomic.Pointer[string]
+func probeHeaders() metadata.MD {
+	return metadata.Pairs(rpctypes.MetadataClientAPIVersionKey, version.APIVersion)
 }
 
-// send calls left once the probe has a stream.
-func (p *prober) send(conn *connection, o order, left func(evidence.Mark)) report {
+// send sends a probe and reads its answer. It calls left once the probe has a stream.
+func (e *endpoint) send(conn *connection, o order, left func(evidence.Mark)) report {
 	ctx, cancel := context.WithCancel(conn.ctx)
 	defer cancel()
-	md := metadata.Pairs(rpctypes.MetadataClientAPIVersionKey, version.APIVersion)
-	token := p.token.Load()
-	if token != nil && *token != "" {
-		md.Set(rpctypes.TokenFieldNameGRPC, *token)
-	}
-	ask := askRead
-	switch o.action {
-	case probeStatus:
-		ask = askStatus
-	case probePing:
-		ask = askPing
-	case probeList:
-		ask = askList
-	case probePadded:
-		ask = func(ctx context.Context, conn grpc.ClientConnInterface) (report, error) {
-			return askPadded(ctx, conn, o.shape)
+	md, token := probeHeaders(), e.monitor.token.Load()
+	if token.authorize(md, conn) {
+		defer context.AfterFunc(token.ctx, cancel)()
+		if _, simple := rpc.CutSimpleToken(token.Value); simple && o.action == probeRead {
+			defer e.monitor.watchToken(ctx, conn, token).Stop()
 		}
 	}
 	timed := &probeConn{connection: conn, left: left, timeOut: cancel, sent: evidence.Mark{At: time.Now()}}
-	r, err := ask(metadata.NewOutgoingContext(ctx, md), timed)
+	r, err := e.ask(metadata.NewOutgoingContext(ctx, md), timed, o)
 	r.sent = timed.sent.At
-	if errors.Is(rpctypes.Error(err), rpctypes.ErrInvalidAuthToken) {
-		p.token.CompareAndSwap(token, nil) // the server logs a warning for each use
+	if token != nil && rpc.RefusesToken(err) {
+		conn.refused.Store(token)
+		token.Refused(e.evidence.Streams() > 0)
 	}
 	if ctx.Err() != nil && r.answer != success {
 		r.answer = noAnswer
@@ -66,6 +54,25 @@ func (p *prober) send(conn *connection, o order, left func(evidence.Mark)) repor
 		conn.link.Answered(timed.sent, 0)
 	}
 	return r
+}
+
+func (e *endpoint) ask(ctx context.Context, conn grpc.ClientConnInterface, o order) (report, error) {
+	switch o.action {
+	case probeStatus:
+		return askStatus(ctx, conn)
+	case probePing:
+		return askPing(ctx, conn)
+	case probeList:
+		return askList(ctx, conn)
+	case probePadded:
+		return askPadded(ctx, conn, o.shape)
+	}
+	key := e.monitor.cluster.ProbeKey()
+	r, err := askRead(ctx, conn, key)
+	if rpc.Is(err, rpctypes.ErrGRPCPermissionDenied) {
+		e.monitor.cluster.Denied(key)
+	}
+	return r, err
 }
 
 // probeConn times a probe from when it gets a stream, and while nothing explains its silence.
@@ -118,8 +125,8 @@ func askPadded(ctx context.Context, conn grpc.ClientConnInterface, s rpc.Shape) 
 
 // askRead needs no privilege: etcd confirms quorum before it checks permissions, so
 // a denial is proof too.
-func askRead(ctx context.Context, conn grpc.ClientConnInterface) (report, error) {
-	resp, err := pb.NewKVClient(conn).Range(ctx, &pb.RangeRequest{Key: []byte(rpc.ProbeKey), CountOnly: true})
+func askRead(ctx context.Context, conn grpc.ClientConnInterface, key []byte) (report, error) {
+	resp, err := pb.NewKVClient(conn).Range(ctx, &pb.RangeRequest{Key: key, CountOnly: true})
 	switch known := rpctypes.Error(err); {
 	case err == nil || denied(err):
 		return report{answer: success, header: headerOf(resp.GetHeader())}, err
@@ -185,7 +192,8 @@ func refusedAsLearner(err error) bool {
 	return rpc.Is(err, rpctypes.ErrGRPCNotSupportedForLearner)
 }
 
+// denied goes by the text too, since etcd's proxy passes errors on with the code Unknown.
 func denied(err error) bool {
 	code := status.Code(err)
-	return code == codes.PermissionDenied || code == codes.Unauthenticated || err != nil && rpc.RuleFor(err).Action == rpc.LogIn
+	return code == codes.PermissionDenied || code == codes.Unauthenticated || rpc.RefusesToken(err) || rpc.Is(err, rpctypes.ErrGRPCPermissionDenied)
 }

@@ -86,10 +86,10 @@ func (c *machine) overdue(now time.Time, m *member, sent time.Time, read bool) {
 	c.suspect(now, m, doubt{owed: sent, ofReads: read, probeAt: now.Add(c.probeDelay.At(now, timing.ProbeDelayHalfLife))}, "a call is overdue")
 }
 
-// failed ignores a member that a probe has just shown not to be at fault. An
+// failed ignores a member that a probe has just shown not to be at fault, unless it admits to one. An
 // overloaded cluster would otherwise get a round of probes for every error.
-func (c *machine) failed(now time.Time, m *member, reason string) {
-	if m.State == Healthy && now.Sub(m.disproved) >= timing.DisprovedFor {
+func (c *machine) failed(now time.Time, m *member, reason string, admitted bool) {
+	if m.State == Healthy && (admitted || now.Sub(m.disproved) >= timing.DisprovedFor) {
 		c.suspect(now, m, doubt{owed: now, failure: true}, reason)
 	}
 }

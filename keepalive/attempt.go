@@ -8,6 +8,7 @@ import (
 	"google.golang.org/grpc"
 
 	"github.com/outrigger/outrigger/health"
+	"github.com/outrigger/outrigger/internal/channel"
 	"github.com/outrigger/outrigger/internal/evidence"
 	"github.com/outrigger/outrigger/internal/pool"
 	"github.com/outrigger/outrigger/internal/rpc"
@@ -24,8 +25,9 @@ type stream struct {
 	opts     []grpc.CallOption
 	route    pool.Route
 
-	// failures and refusals count the attempts in a row that failed, and that were refused a token.
-	failures, refusals int
+	// failures counts the attempts since the last that made progress.
+	failures int
+	refusals channel.Refusals
 }
 
 // attempt is one gRPC stream to one member.
@@ -46,7 +48,11 @@ type attempt struct {
 }
 
 // failover ends an attempt but not the stream. A cause makes the next attempt wait a little.
-type failover struct{ cause error }
+type failover struct {
+	cause error
+	// avoid sends the next attempt to another member.
+	avoid bool
+}
 
 func (m failover) Error() string { return "outrigger: moving the stream" }
 
@@ -79,6 +85,10 @@ func (s *stream) next() (*attempt, error) {
 	}
 }
 
+// oversizeTries is how often a message above the caller's limit is asked for again. etcd
+// does not split the events that are ready before it has answered the create.
+const oversizeTries = 3
+
 // recover deals with the error that ended an attempt. It returns nil if there is to be another.
 func (s *stream) recover(a *attempt, err error) error {
 	if ended := s.ended(); ended != nil {
@@ -90,7 +100,7 @@ func (s *stream) recover(a *attempt, err error) error {
 	s.route.Avoid, s.route.Resuming = nil, true
 	var move failover
 	if errors.As(context.Cause(a.ctx), &move) || errors.As(err, &move) {
-		if a.avoid {
+		if a.avoid || move.avoid {
 			s.route.Avoid = []*pool.Conn{a.conn}
 		}
 		if move.cause == nil {
@@ -100,12 +110,18 @@ func (s *stream) recover(a *attempt, err error) error {
 	}
 	switch action := rpc.RuleFor(err).Action; {
 	case action == rpc.LogIn:
-		s.refusals++
-		return s.LogIn(s.ctx, a.token, err, s.refusals)
-	case action == rpc.Return && err != io.EOF:
+		elsewhere, err := s.LogIn(s.ctx, &s.refusals, a.token, err)
+		if elsewhere {
+			s.route.Avoid = []*pool.Conn{a.conn}
+		}
+		return err
+	case s.method.Kind == rpc.Resumed && rpc.ExceedsReceiveLimit(err) && s.failures < oversizeTries:
+		s.failures++
+		return nil
+	case action == rpc.Return && err != io.EOF || s.Pool.RefusedByAll(s.ctx, s.route.Need, err):
 		return err
 	}
-	a.conn.Failed("a stream failed")
+	a.conn.FailedWith(err)
 	s.report(retry.Event{Kind: retry.StreamMoved, Method: s.method.Name, Endpoint: a.conn.Name(), Err: err})
 	s.route.Avoid = []*pool.Conn{a.conn}
 	s.failures++

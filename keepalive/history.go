@@ -40,6 +40,7 @@ func (p *watchProtocol) verifyHistory(a *attempt, created *pb.WatchResponse, loc
 	if w.request == nil {
 		return nil
 	}
+	p.stream.NoteReadable(a.ctx, w.request.GetKey())
 	checked := p.historyChecked
 	p.historyChecked = true
 
@@ -49,7 +50,7 @@ func (p *watchProtocol) verifyHistory(a *attempt, created *pb.WatchResponse, loc
 	if needsNow || mayLag {
 		var err error
 		if present, err = p.readPresent(a, w.request.GetKey()); err != nil {
-			return failover{err}
+			return failover{cause: err}
 		}
 		if needsNow {
 			created.Header = present
@@ -67,7 +68,7 @@ func (p *watchProtocol) verifyHistory(a *attempt, created *pb.WatchResponse, loc
 		// etcd's proxy, which takes no ID, answers serializable reads from a cache.
 		lost, err := p.lacks(a, &seen, created.GetWatchId() == w.proposedID)
 		if err != nil {
-			return failover{err}
+			return failover{cause: err}
 		}
 		if lost {
 			verdict = ErrHistoryRewound

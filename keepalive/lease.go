@@ -84,14 +84,14 @@ func (p *leaseProtocol) avoid(now time.Time, leader *pool.Conn) {
 
 func (*leaseProtocol) verify(*attempt, *pb.LeaseKeepAliveResponse, func(func())) error { return nil }
 
-func (p *leaseProtocol) reply(resp *pb.LeaseKeepAliveResponse) error {
+func (p *leaseProtocol) reply(resp *pb.LeaseKeepAliveResponse) (progress bool, err error) {
 	p.beginWait(time.Now())
 	p.timeouts, p.term = 0, max(p.term, resp.GetHeader().GetRaftTerm())
 	if ttl := time.Duration(resp.GetTTL()) * time.Second; ttl > 0 && (p.shortestTTL == 0 || ttl < p.shortestTTL) {
 		p.shortestTTL = ttl
 	}
 	p.answer(p.waitingSince, resp)
-	return nil
+	return true, nil
 }
 
 func (p *leaseProtocol) wantsCheck() bool {

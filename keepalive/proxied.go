@@ -30,13 +30,15 @@ type streamTest struct {
 }
 
 // reply takes any message as a sign of life, unless it shows a member that has stopped applying.
-func (p *watchProtocol) reply(resp *pb.WatchResponse) error {
+func (p *watchProtocol) reply(resp *pb.WatchResponse) (progress bool, err error) {
 	revision := resp.GetHeader().GetRevision()
 	p.behind = p.wait != nil && revision > 0 && revision < p.due && len(resp.GetEvents()) == 0
 	if !p.behind {
 		p.streamTest = streamTest{quietSince: time.Now()}
 	}
-	return p.watchSet.reply(resp)
+	queued := len(p.toCaller)
+	err = p.watchSet.reply(resp)
+	return len(p.toCaller) > queued && len(resp.GetEvents()) > 0, err
 }
 
 func (p *watchProtocol) testStream(now time.Time, a *attempt, v *pool.View) (wake time.Time, move string) {

@@ -153,6 +153,13 @@ func (l *watchSet) ended(w *watch, resp *pb.WatchResponse) {
 
 // deliver passes on a whole batch, less what the caller has had.
 func (l *watchSet) deliver(w *watch, last *pb.WatchResponse) {
+	if len(w.fragments) > 0 && !w.request.GetFragment() {
+		var events []*mvccpb.Event
+		for _, piece := range w.fragments {
+			events = append(events, piece.Events...)
+		}
+		last.Events, w.fragments = append(events, last.Events...), nil
+	}
 	var tail *pb.WatchResponse
 	from := w.next
 	for i := 0; i <= len(w.fragments); i++ {

@@ -1,11 +1,14 @@
 package keepalive
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"io"
 	"sync/atomic"
 	"time"
+
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 
 	"github.com/outrigger/outrigger/internal/rpc"
 
@@ -29,12 +32,16 @@ type restarted struct {
 	plan      rpc.Plan
 	attempt   *attempt
 	committed atomic.Bool
+	// outcome covers the attempts that were repeated.
+	outcome retry.Outcome
+	// firstToken is that of the first attempt.
+	firstToken string
 	// err is what ended the stream.
 	err error
 }
 
 func newRestarted(base stream) *restarted {
-	s := &restarted{stream: base}
+	s := &restarted{stream: base, outcome: retry.NotApplied}
 	s.done = s.own()
 	context.AfterFunc(s.ctx, func() { s.done(s.ended()) }) // the caller need not read to the end
 	return s
@@ -60,6 +67,10 @@ func (s *restarted) SendMsg(m any) error {
 		err = s.stamp(err, retry.NotApplied)
 		s.done(err)
 	}
+	if rpc.RefusedOnArrival(err) {
+		s.err = err // as etcd's own would, it comes from RecvMsg
+		return nil
+	}
 	return err
 }
 
@@ -79,7 +90,7 @@ func (s *restarted) begin() error {
 		a.cancel(nil)
 		return err
 	}
-	s.attempt = a
+	s.attempt, s.firstToken = a, cmp.Or(s.firstToken, a.token)
 	if s.plan.Repeatable() && s.route.Need != rpc.NeedNamed {
 		s.Pool.Go(func() { s.supervise(a) })
 	}
@@ -115,7 +126,7 @@ func (s *restarted) supervise(a *attempt) {
 }
 
 func (s *restarted) RecvMsg(m any) error {
-	if s.attempt == nil {
+	if s.attempt == nil && s.err == nil {
 		return status.Error(codes.Internal, "RecvMsg called before the request was sent")
 	}
 	for s.err == nil {
@@ -132,15 +143,18 @@ func (s *restarted) RecvMsg(m any) error {
 			return nil
 		}
 		s.attempt.cancel(nil)
+		if err == io.EOF && s.mayHideRefusal() {
+			err = rpctypes.ErrGRPCInvalidAuthToken
+		}
 		switch {
 		case err == io.EOF:
-		case !s.plan.Repeatable() && (s.committed.Load() || s.Judge(&s.plan, s.request, s.opts, err).Outcome != retry.NotApplied):
+		case !s.plan.Repeatable() && (s.committed.Load() || !s.mayRepeat(err)):
 			err = s.stamp(err, retry.Unknown)
 		case !s.committed.Load():
 			if err = s.recover(s.attempt, err); err == nil {
 				err = s.begin()
 			}
-			err = s.stamp(err, retry.NotApplied)
+			err = s.stamp(err, s.outcome)
 		case errors.As(context.Cause(s.attempt.ctx), &failover{}):
 			err = status.Errorf(codes.Unavailable, "outrigger: %s failed in the middle of the stream", s.attempt.conn.Name())
 		case s.ended() != nil:
@@ -152,6 +166,20 @@ func (s *restarted) RecvMsg(m any) error {
 		}
 	}
 	return s.err
+}
+
+// mayRepeat judges the error of a write.
+func (s *restarted) mayRepeat(err error) bool {
+	rule := s.Judge(&s.plan, s.request, s.opts, err)
+	if rule.Reenter {
+		s.outcome = retry.Unknown
+	}
+	return rule.Reenter || rule.Outcome == retry.NotApplied
+}
+
+// mayHideRefusal reports whether a stream that has ended without a word is worth a new token.
+func (s *restarted) mayHideRefusal() bool {
+	return s.method.Has(rpc.HidesRefusals) && !s.committed.Load() && s.firstToken != "" && s.attempt.token == s.firstToken
 }
 
 func (*restarted) CloseSend() error { return nil }

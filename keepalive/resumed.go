@@ -7,7 +7,12 @@ import (
 	"sync"
 	"time"
 
+	"google.golang.org/grpc"
+
+	"github.com/outrigger/outrigger/internal/channel"
 	"github.com/outrigger/outrigger/internal/pool"
+	"github.com/outrigger/outrigger/internal/rpc"
+	"github.com/outrigger/outrigger/internal/timing"
 	"github.com/outrigger/outrigger/internal/wait"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
@@ -51,7 +56,8 @@ type protocol[Req, Resp any] interface {
 	begin(*attempt)
 	// verify may make calls of its own before resp goes to reply.
 	verify(a *attempt, resp *Resp, locked func(func())) error
-	reply(*Resp) error
+	// reply reports whether the caller has gained by the message.
+	reply(*Resp) (progress bool, err error)
 	// check does what is due. It returns when to be called next, or a reason to leave the attempt.
 	check(now time.Time, a *attempt, v *pool.View) (wake time.Time, move string)
 	// wantsCheck reports whether something has come up that check has yet to time.
@@ -88,25 +94,32 @@ type resumed[Req, Resp any, P response[Resp]] struct {
 }
 
 // start opens the first attempt, so that its failure is the error of opening the stream.
-func (s *resumed[Req, Resp, P]) start(done func(error)) error {
+func (s *resumed[Req, Resp, P]) start(done func(error)) (grpc.ClientStream, error) {
 	s.readable.L, s.room.L, s.unwatchView = &s.mu, &s.mu, func() bool { return false }
 	s.timer = wait.Timer(s.supervise)
 	a, err := s.next()
 	if err == nil {
 		s.last = a
 		if s.Pool.Go(func() { done(s.run(a)) }) {
-			return nil
+			return s, nil
 		}
 		a.cancel(nil)
 		err = s.ended()
 	}
 	done(err)
-	return err
+	if rpc.RefusedOnArrival(err) {
+		return refused{s.ctx, err}, nil
+	}
+	return nil, err
 }
 
 func (s *resumed[Req, Resp, P]) run(a *attempt) (err error) {
 	for err == nil {
+		began := time.Now()
 		err = s.serve(a)
+		if time.Since(began) > 2*timing.MaxBackoff { // a quiet stream has nothing else to show
+			s.failures = 0
+		}
 		s.locked(func() { s.attempt = nil })
 		if err == errFinished {
 			err = io.EOF
@@ -163,7 +176,7 @@ func (s *resumed[Req, Resp, P]) read(a *attempt) error {
 			return err
 		}
 		s.mu.Lock()
-		err := s.protocol.reply(resp)
+		progress, err := s.protocol.reply(resp)
 		s.notify()
 		room = err == nil && s.awaitRoom(a)
 		s.mu.Unlock()
@@ -172,7 +185,10 @@ func (s *resumed[Req, Resp, P]) read(a *attempt) error {
 		} else if err != nil {
 			return fatal{err}
 		}
-		s.failures, s.refusals = 0, 0
+		s.refusals = channel.Refusals{}
+		if progress {
+			s.failures = 0
+		}
 	}
 	return status.FromContextError(a.ctx.Err()).Err()
 }

@@ -71,3 +71,17 @@ func (s *resumed[Req, Resp, P]) latestAttempt() (a *attempt) {
 func (s *resumed[Req, Resp, P]) Header() (metadata.MD, error) { return s.latestAttempt().Header() }
 
 func (s *resumed[Req, Resp, P]) Trailer() metadata.MD { return s.latestAttempt().Trailer() }
+
+// refused is a stream that etcd would turn away. That error comes from RecvMsg, where
+// clientv3 acts on it; one from opening the stream it would retry for ever.
+type refused struct {
+	ctx context.Context
+	err error
+}
+
+func (refused) SendMsg(any) error            { return nil }
+func (r refused) RecvMsg(any) error          { return r.err }
+func (refused) CloseSend() error             { return nil }
+func (r refused) Context() context.Context   { return r.ctx }
+func (refused) Header() (metadata.MD, error) { return nil, nil }
+func (refused) Trailer() metadata.MD         { return nil }

@@ -9,6 +9,7 @@ import (
 	"context"
 	"errors"
 	"io"
+	"math"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -85,11 +86,10 @@ func (o *opener) openWatch(s stream) (grpc.ClientStream, error) {
 		},
 	}
 	done := r.own()
-	r.protocol = &watchProtocol{watchSet: newWatchSet(o.forClientv3), stream: &r.stream}
-	if err := r.start(func(err error) { o.watchStreams.Add(-1); done(err) }); err != nil {
-		return nil, err
-	}
-	return r, nil
+	watches := newWatchSet(o.forClientv3)
+	watches.askForFragments = rpc.ReceiveLimit(s.opts) < math.MaxInt32
+	r.protocol = &watchProtocol{watchSet: watches, stream: &r.stream}
+	return r.start(func(err error) { o.watchStreams.Add(-1); done(err) })
 }
 
 // openLease goes to the leader under every policy. A follower forwards renewals one at a time.
@@ -100,10 +100,7 @@ func openLease(s stream) (grpc.ClientStream, error) {
 		protocol: &leaseProtocol{renewals: newRenewals(), pool: s.Pool},
 		handOver: func(to, from *pb.LeaseKeepAliveResponse) { to.Header, to.ID, to.TTL = from.Header, from.ID, from.TTL },
 	}
-	if err := r.start(r.own()); err != nil {
-		return nil, err
-	}
-	return r, nil
+	return r.start(r.own())
 }
 
 // own gives the stream a context that also ends with the connection, and takes

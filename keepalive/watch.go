@@ -5,6 +5,7 @@ import (
 	"time"
 
 	"github.com/outrigger/outrigger/internal/backoff"
+	"github.com/outrigger/outrigger/internal/channel"
 	"github.com/outrigger/outrigger/internal/pool"
 	"github.com/outrigger/outrigger/internal/rpc"
 	"github.com/outrigger/outrigger/internal/timing"
@@ -28,7 +29,7 @@ type watchProtocol struct {
 	// The rest belongs to the goroutine that reads the attempt.
 	historyChecked bool
 	loginFailure   error
-	refusals       int
+	refusals       channel.Refusals
 }
 
 func (p *watchProtocol) box() *outbox[pb.WatchRequest, pb.WatchResponse] { return &p.outbox }
@@ -111,7 +112,7 @@ func (p *watchProtocol) verify(a *attempt, resp *pb.WatchResponse, locked func(f
 	}
 	if err == nil && lastAwaited {
 		// Creates that waited together share one verdict on the login. Later ones get their own.
-		p.refusals, p.loginFailure = 0, nil
+		p.refusals, p.loginFailure = channel.Refusals{}, nil
 	}
 	return err
 }
@@ -119,16 +120,18 @@ func (p *watchProtocol) verify(a *attempt, resp *pb.WatchResponse, locked func(f
 // verifyRefusal renews an expired token. A stream's token is fixed when it opens, so that
 // takes a new attempt. If the login fails, the watches that run are left running.
 func (p *watchProtocol) verifyRefusal(a *attempt, resp *pb.WatchResponse) error {
-	_, message, _ := strings.Cut(resp.GetCancelReason(), "desc = ")
+	message := resp.GetCancelReason() // etcd gives a whole gRPC error, and its proxy only the text
+	if _, text, found := strings.Cut(message, "desc = "); found {
+		message = text
+	}
 	cause := status.Error(codes.Unauthenticated, message)
-	if message == "" || rpc.RuleFor(cause).Action != rpc.LogIn {
+	if !rpc.RefusesToken(cause) {
 		return nil
 	}
 	if p.loginFailure == nil {
-		p.refusals++
-		err := p.stream.LogIn(a.ctx, a.token, cause, p.refusals)
+		elsewhere, err := p.stream.LogIn(a.ctx, &p.refusals, a.token, cause)
 		if err == nil || rpc.RuleFor(err).Action == rpc.FailOver {
-			return failover{}
+			return failover{avoid: elsewhere}
 		}
 		p.loginFailure = err
 	}

@@ -45,6 +45,9 @@ type watchSet struct {
 	lastEvent lastEvent
 	// breakOnRefusal ends the stream when a resumed watch is refused. See [ForClientv3].
 	breakOnRefusal bool
+	// askForFragments is set if a whole batch of events could exceed the size limit for one message.
+	// Otherwise they are not worth etcd's work, which grows with the square of the events.
+	askForFragments bool
 }
 
 type step struct {
@@ -144,6 +147,7 @@ func (l *watchSet) ask() {
 		w.proposedID, w.asksBefore = l.lastID, l.progress.asks
 		create := proto.CloneOf(w.request)
 		create.WatchId, create.StartRevision = w.proposedID, w.next
+		create.Fragment = create.GetFragment() || l.askForFragments
 		if w.overlap && w.next > 1 {
 			create.StartRevision--
 		}

@@ -5,6 +5,7 @@ import (
 	"sync"
 	"time"
 
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
@@ -47,7 +48,7 @@ type attempt struct {
 	// overtaken is the hedge that answered first.
 	overtaken *hedge
 	// givenUp is why the supervisor stopped waiting.
-	givenUp string
+	givenUp *giveUp
 }
 
 // try is in steps so that little of it is on the stack during the call. With a frame larger
@@ -78,6 +79,10 @@ func (r *request) newAttempt(ctx context.Context, conn *pool.Conn, reply any, be
 
 func (a *attempt) conclude(ctx context.Context, opts []grpc.CallOption, err error) *attemptEnd {
 	r := a.request
+	a.abandoned = a.givenUp != nil && a.Sent && status.Code(err) == codes.Canceled && ctx.Err() == nil
+	if a.abandoned {
+		err = a.givenUp.detail(a.conn)
+	}
 	if r.cfg.Observer != nil {
 		r.report(Event{Kind: AttemptEnded, Method: r.Plan.Method.Name, Endpoint: a.conn.Name(), Duration: time.Since(a.sent), Err: err})
 	}
@@ -120,10 +125,13 @@ func (a *attempt) invoke(opts []grpc.CallOption) error {
 // accept hands the reply's evidence to the monitor.
 func (a *attempt) accept() error {
 	plan := &a.request.Plan
-	if a.timed.Replied(rpc.HeaderOf(a.reply), plan.ProvesQuorum) || plan.Need == rpc.NeedNamed {
-		return nil
+	if !a.timed.Replied(rpc.HeaderOf(a.reply), plan.ProvesQuorum) && plan.Need != rpc.NeedNamed {
+		return a.conn.RejectForeign(a.reply)
 	}
-	return a.conn.RejectForeign(a.reply)
+	if read, ok := a.request.Message.(*pb.RangeRequest); ok && plan.Typed {
+		a.request.NoteReadable(a.request.Ctx, read.GetKey())
+	}
+	return nil
 }
 
 // fail judges the attempt's error.
@@ -133,8 +141,10 @@ func (a *attempt) fail(ctx context.Context, err error) {
 	case !a.Sent:
 		a.unsent, a.rule.Outcome = true, NotApplied
 		return
-	case a.givenUp != "" && status.Code(err) == codes.Canceled && ctx.Err() == nil:
-		a.err, a.abandoned = status.Errorf(codes.Unavailable, "outrigger: no reply from %s: %s", a.conn.Name(), a.givenUp), true
+	case a.abandoned:
+		if !a.request.Plan.Repeatable() {
+			a.err = a.givenUp.timeout
+		}
 		return
 	}
 	if deadline, bounded := ctx.Deadline(); ctx.Err() != nil || bounded && time.Until(deadline) < timing.DeadlineReached {
@@ -143,6 +153,6 @@ func (a *attempt) fail(ctx context.Context, err error) {
 			a.conn.Verify(since)
 		}
 	} else if a.rule.Action == rpc.FailOver {
-		a.conn.Failed("a call failed: " + status.Convert(err).Message())
+		a.conn.FailedWith(err)
 	}
 }

@@ -1,6 +1,7 @@
 package retry
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"time"
@@ -10,6 +11,7 @@ import (
 	"google.golang.org/grpc/status"
 
 	"github.com/outrigger/outrigger/health"
+	"github.com/outrigger/outrigger/internal/channel"
 	"github.com/outrigger/outrigger/internal/pool"
 	"github.com/outrigger/outrigger/internal/rpc"
 	"github.com/outrigger/outrigger/internal/timing"
@@ -24,16 +26,21 @@ type request struct {
 
 	// first is room for the first attempt, which saves an allocation.
 	first attempt
-	// failures and refusals count errors that were retried, and auth refusals.
-	failures, refusals int
+	// tries counts the attempts that [Config.MaxAttempts] bounds, and failures the errors that were retried.
+	tries    uint
+	failures int
+	refusals channel.Refusals
+	// mayHaveRun is set once an attempt has ended in a way that a repeat could add to.
+	mayHaveRun bool
+	// avoid lists members to try last.
+	avoid []*pool.Conn
 }
 
 func (c *caller) run(given *unary.Request, resend rpc.Resend) (result unary.Result) {
 	r := new(request)
-	r.caller, r.Request, r.resend = c, given, resend
-	avoid, waitingSince := r.Avoid, r.WaitingSince
-	for tries := uint(1); ; tries++ {
-		conn, err := r.choose(avoid, waitingSince)
+	r.caller, r.Request, r.resend, r.avoid = c, given, resend, given.Avoid
+	for waitingSince := r.WaitingSince; ; {
+		conn, err := r.choose(waitingSince)
 		if err != nil {
 			result.Err = err
 			return result
@@ -41,19 +48,13 @@ func (c *caller) run(given *unary.Request, resend rpc.Resend) (result unary.Resu
 		end := r.try(r.Ctx, conn, r.Reply, r.Opts, nil)
 		result.Conn, result.Err, result.Repeated = end.conn, end.err, r.failures > 0
 		if end.err == nil {
+			r.KeepTokenAlive(r.Ctx, end.conn, r.Invoker)
 			return result
 		}
 		result.Doubtful = result.Doubtful || end.rule.Outcome == Unknown
-		mayRepeat := !result.Doubtful || r.Plan.Repeatable() || resend != rpc.Never
-		if r.ended(end.err) || end.rule.Action == rpc.Return || !mayRepeat || tries >= r.cfg.MaxAttempts {
-			return result
-		}
 		result.Err = r.prepareRepeat(end)
 		if result.Err != nil {
 			return result
-		}
-		if end.rule.Action == rpc.FailOver {
-			avoid = []*pool.Conn{end.conn}
 		}
 		waitingSince = end.sent
 	}
@@ -62,13 +63,16 @@ func (c *caller) run(given *unary.Request, resend rpc.Resend) (result unary.Resu
 // dispensable reports whether nothing is lost by giving up an attempt for another.
 func (r *request) dispensable() bool { return r.Plan.Repeatable() || r.resend == rpc.Freely }
 
-func (r *request) choose(avoid []*pool.Conn, waitingSince time.Time) (*pool.Conn, error) {
-	route := pool.Route{Need: r.Plan.Need, Shape: r.Plan.Shape, Avoid: avoid}
+func (r *request) choose(waitingSince time.Time) (*pool.Conn, error) {
+	route := pool.Route{Need: r.Plan.Need, Shape: r.Plan.Shape, Avoid: r.avoid}
 	if conn := r.Pool.Choose(route); conn != nil {
 		return conn, nil
 	}
 	held := time.Now()
 	conn, err := r.await(route, waitingSince)
+	if rpc.RefusedOnArrival(err) {
+		err = cmp.Or(rpc.CheckSendLimit(r.Message, r.Opts), err) // gRPC would not have let a member see it
+	}
 	if route.Need == rpc.NeedWrite {
 		r.report(Event{Kind: WriteHeld, Method: r.Plan.Method.Name, Duration: time.Since(held), Err: err})
 	}
@@ -110,17 +114,46 @@ func (r *request) ended(err error) bool {
 	return r.Ctx.Err() != nil || r.Pool.Context().Err() != nil
 }
 
+const (
+	// maxLeaderless bounds the refusals for want of a leader that do not count as attempts.
+	maxLeaderless = 100
+	// electionTries is about how many outlast an election, for a named member, whose health nobody follows.
+	electionTries = 8
+)
+
 // prepareRepeat returns nil once the next attempt may go, or else the call's error.
 func (r *request) prepareRepeat(end *attemptEnd) error {
-	if end.rule.Action == rpc.LogIn {
-		r.refusals++
-		return r.LogIn(r.Ctx, end.token, end.err, r.refusals)
+	if r.ended(end.err) || end.rule.Action == rpc.Return || r.Pool.RefusedByAll(r.Ctx, r.Plan.Need, end.err) {
+		return end.err
 	}
-	if !end.unsent && !r.explained(end) && !r.retryBudget.spend(retryCost) {
+	// A write is refused for want of a leader only because the client has asked for that. It would otherwise wait.
+	noLeader := rpc.Is(end.err, rpctypes.ErrGRPCNoLeader)
+	leaderless := noLeader && r.Plan.Need == rpc.NeedWrite && !rpc.RequiresLeader(r.Ctx)
+	if !leaderless || r.failures >= maxLeaderless {
+		r.tries++
+	}
+	r.mayHaveRun = r.mayHaveRun || end.rule.Outcome == Unknown && !end.rule.Reenter
+	last := r.tries >= r.cfg.MaxAttempts || r.mayHaveRun && !r.Plan.Repeatable() && r.resend == rpc.Never
+	switch {
+	case end.rule.Action == rpc.LogIn:
+		// Even after the last attempt, or the caller's next call would fail alike.
+		elsewhere, err := r.LogIn(r.Ctx, &r.refusals, end.token, end.err)
+		if last {
+			return end.err
+		}
+		r.avoid = nil
+		if elsewhere {
+			r.avoid = []*pool.Conn{end.conn}
+		}
+		return err
+	case last, noLeader && r.Plan.Need == rpc.NeedNamed && r.failures >= electionTries:
+		return end.err
+	case !end.unsent && !leaderless && !r.explained(end) && !r.retryBudget.spend(retryCost):
 		return end.err
 	}
 	r.failures++
 	if end.rule.Action == rpc.FailOver {
+		r.avoid = []*pool.Conn{end.conn}
 		return r.Backoff(r.Ctx, r.failures-1) // the first goes at once: it is to another member, or is held anyway
 	}
 	return r.Backoff(r.Ctx, r.failures)

@@ -4,8 +4,6 @@ import (
 	"math"
 
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
-	"google.golang.org/grpc/codes"
-	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/proto"
 
 	"github.com/outrigger/outrigger/internal/rpc"
@@ -44,7 +42,7 @@ func (c *caller) runGuarded(r *unary.Request, resp *pb.TxnResponse) unary.Result
 	result := c.run(r, r.Plan.Resend)
 	if result.Err == nil && result.Doubtful && !resp.GetSucceeded() {
 		proto.Reset(resp)
-		result.Err = status.Error(codes.Unavailable, "a reply was lost, and the comparison of the repeat failed, perhaps because of the first attempt")
+		result.Err = rpctypes.ErrGRPCTimeoutDueToConnectionLost // the first attempt may be why the comparison failed
 	}
 	return result
 }

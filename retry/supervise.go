@@ -3,6 +3,10 @@ package retry
 import (
 	"time"
 
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
 	"github.com/outrigger/outrigger/health"
 	"github.com/outrigger/outrigger/internal/evidence"
 	"github.com/outrigger/outrigger/internal/pool"
@@ -96,6 +100,18 @@ func (s *supervisor) stuck() bool {
 	return false
 }
 
+// giveUp is why an attempt was not waited for.
+type giveUp struct {
+	reason string
+	// timeout is the error for a write. It is etcd's own, which callers know to be uncertain.
+	timeout error
+}
+
+// detail is the error for the record, and for a read.
+func (g *giveUp) detail(conn *pool.Conn) error {
+	return status.Errorf(codes.Unavailable, "outrigger: no reply from %s: %s", conn.Name(), g.reason)
+}
+
 // shouldCancel decides by the view, and says why in givenUp unless a hedge has answered.
 func (s *supervisor) shouldCancel(v *pool.View) bool {
 	m, _ := v.Member(s.conn)
@@ -104,19 +120,19 @@ func (s *supervisor) shouldCancel(v *pool.View) bool {
 	switch {
 	case plan.Kind == rpc.Composite:
 	case s.connectionLost():
-		s.givenUp = "its connection has stopped delivering"
+		s.givenUp = &giveUp{"its connection has stopped delivering", rpctypes.ErrGRPCTimeoutDueToConnectionLost}
 	case s.waitedOutQuorum(v, m):
-		s.givenUp = "no member proves quorum"
+		s.givenUp = &giveUp{"no member proves quorum", rpctypes.ErrGRPCTimeoutDueToConnectionLost}
 	case plan.Kind == rpc.Read:
 		return s.tryHedge(v, m, stuck)
 	case s.request.dispensable() && left && v.Quorum == health.Proven && !s.overdue.IsZero():
-		s.givenUp = "another connection answers"
+		s.givenUp = &giveUp{"another connection answers", rpctypes.ErrGRPCTimeoutDueToConnectionLost}
 	case s.request.dispensable() && stuck && m.Proxy:
-		s.givenUp = "the proxy answers other calls"
+		s.givenUp = &giveUp{"the proxy answers other calls", rpctypes.ErrGRPCTimeoutDueToConnectionLost}
 	case s.lostInElection(v, m):
-		s.givenUp = "the leader changed while the request was in flight"
+		s.givenUp = &giveUp{"the leader changed while the request was in flight", rpctypes.ErrGRPCTimeoutDueToLeaderFail}
 	}
-	return s.givenUp != ""
+	return s.givenUp != nil
 }
 
 // connectionLost reports whether the wait on a connection that the endpoint has left is over.
@@ -143,7 +159,8 @@ func (s *supervisor) waitedOutQuorum(v *pool.View, m health.Member) bool {
 // survived the election, a member that has caught up since would have answered.
 func (s *supervisor) lostInElection(v *pool.View, m health.Member) bool {
 	plan := &s.request.Plan
-	if s.term == 0 || v.Term <= s.term || !plan.ProvesQuorum || s.overdue.IsZero() {
+	proposed := plan.ProvesQuorum || plan.Kind == rpc.Repeatable
+	if s.term == 0 || v.Term <= s.term || !proposed || s.overdue.IsZero() {
 		return false
 	}
 	// A member that is only slow may still be delivering the reply.

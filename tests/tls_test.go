@@ -5,12 +5,15 @@ import (
 	"crypto/tls"
 	"crypto/x509"
 	"fmt"
+	"net"
 	"strings"
 	"testing"
 	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+	"google.golang.org/grpc"
+
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
@@ -91,4 +94,35 @@ func TestWrongAuthorityIsNamed(t *testing.T) {
 	err := client.WaitReady(ctx, cli)
 	assert.ErrorContains(t, err, "unknown authority")
 	assert.ErrorContains(t, err, strings.TrimPrefix(c.Endpoints()[0], "https://"))
+}
+
+func TestServerNameServesForEndpointsThatTheCertificateLacks(t *testing.T) {
+	t.Parallel()
+	c := startCluster(t, etcdtest.Config{Size: 1, TLS: true})
+	direct := strings.TrimPrefix(c.Endpoints()[0], "https://")
+	named := func(endpoint, serverName string) clientv3.Config {
+		cfg := clientv3.Config{Endpoints: []string{endpoint}, TLS: c.ClientTLS(), DialOptions: []grpc.DialOption{
+			grpc.WithContextDialer(func(ctx context.Context, _ string) (net.Conn, error) {
+				return new(net.Dialer).DialContext(ctx, "tcp", direct)
+			}),
+		}}
+		cfg.TLS.ServerName = serverName
+		return cfg
+	}
+	get := func(cli *clientv3.Client) error {
+		_, err := cli.Get(bounded(t), "k")
+		return err
+	}
+	const unlisted = "https://127.0.0.9:2379" // the certificates list 127.0.0.1
+	require.NoError(t, get(open(t, named(unlisted, etcdtest.Domain))))
+	require.ErrorContains(t, get(open(t, named(unlisted, "wrong.test"))), "not wrong.test")
+	require.NoError(t, get(openStock(t, named(direct, "wrong.test"))))
+	require.NoError(t, get(open(t, named(direct, "wrong.test"))))
+
+	untrusted := named(unlisted, etcdtest.Domain)
+	untrusted.TLS.RootCAs = x509.NewCertPool()
+	require.ErrorContains(t, get(open(t, untrusted)), "unknown authority")
+	vetoed := named(unlisted, etcdtest.Domain)
+	vetoed.TLS.VerifyConnection = func(s tls.ConnectionState) error { return fmt.Errorf("x509: vetoed %d chain", len(s.VerifiedChains)) }
+	require.ErrorContains(t, get(open(t, vetoed)), "vetoed 1 chain")
 }

@@ -14,6 +14,8 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	"google.golang.org/grpc/metadata"
+
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"go.uber.org/zap"
 	"google.golang.org/grpc/codes"
@@ -141,4 +143,19 @@ func TestWaitersThroughTheProxyAreNotGivenUp(t *testing.T) {
 		return must(cli.Put(bounded(t), "key", "v")).Header.MemberId == must(c.Leader(t.Context())).ID()
 	})
 	require.NoError(t, checker.CutOffWaiters(t.Context(), c, cli.ActiveConnection()))
+}
+
+func TestATokenInSteadyUseLivesOnEveryMember(t *testing.T) {
+	t.Parallel()
+	c, ctx := startCluster(t, etcdtest.Config{Flags: []string{"--auth-token-ttl=4"}}), bounded(t)
+	require.NoError(t, errors.Join(c.AddUser(ctx, "alice", "pw", "a/"), c.EnableAuth(ctx)))
+	cli := startProxy(t, c, "--user", etcdtest.RootUser+":"+etcdtest.RootPassword).connect(t, "", "")
+	ctx = metadata.AppendToOutgoingContext(ctx, "token", must(cli.Authenticate(ctx, "alice", "pw")).Token)
+	require.NoError(t, c.WaitHealthy(t.Context()))
+	for start := time.Now(); time.Since(start) < 6*time.Second; time.Sleep(100 * time.Millisecond) {
+		must(cli.Put(ctx, "a/key", "v"))
+	}
+	for range 6 {
+		must(cli.Get(ctx, "a/key"))
+	}
 }

@@ -26,6 +26,7 @@ type Channel struct {
 	backoff     time.Duration
 	jitter      float64
 	headers     atomic.Pointer[headers]
+	tokens      tokenUses
 }
 
 // New takes the credentials, first backoff and jitter of a retry.Config.

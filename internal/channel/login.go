@@ -23,35 +23,71 @@ func WithoutLogin(ctx context.Context) context.Context {
 	return context.WithValue(ctx, withoutLoginKey{}, true)
 }
 
-// Token returns the auth token to send now, or "".
+// Token returns the client's own auth token if the call is to carry it, or else "".
 func (c *Channel) Token(ctx context.Context) string {
-	if !c.logsIn(ctx) {
+	if c.credentials == nil {
 		return ""
 	}
-	return c.credentials.Token()
+	token := c.credentials.Token() // even unused, since traffic is what prompts a login for the probes' sake
+	if IsWithoutLogin(ctx) {
+		return ""
+	}
+	return token
 }
 
-// LogIn deals with an error whose action is [rpc.LogIn], after the given number of
-// such errors in a row. It returns nil if the request is worth sending again.
-func (c *Channel) LogIn(ctx context.Context, refused string, cause error, refusals int) error {
+// Refusals is the state of one call or stream whose token has been refused.
+type Refusals struct {
+	count int
+	// doubted is the last token for which a second opinion was sought.
+	doubted string
+}
+
+// pacer is implemented by credentials that want logins to stay few.
+type pacer interface {
+	// TooSoon is told of a refusal, and reports whether one member's word is not enough for a login.
+	TooSoon() bool
+}
+
+// LogIn deals with an error whose action is [rpc.LogIn]. It returns no error if the request is
+// worth sending again, and then whether that should go to another member.
+func (c *Channel) LogIn(ctx context.Context, state *Refusals, refused string, cause error) (elsewhere bool, err error) {
 	// A new token can outrun a member that lags, or lose to a further auth change.
 	const maxRefusals = 6
-	md, _ := metadata.FromOutgoingContext(ctx)
-	ownToken := len(md[rpctypes.TokenFieldNameGRPC])+len(md[rpctypes.TokenFieldNameSwagger]) > 0
-	if ownToken || refusals > maxRefusals {
-		return cause
-	}
-	if !c.logsIn(ctx) {
-		// A client certificate is checked afresh with each request.
-		if rpc.Is(cause, rpctypes.ErrGRPCAuthOldRevision) {
-			return c.Backoff(ctx, refusals)
+	if p, ok := c.credentials.(pacer); ok && refused != state.doubted && refused == c.Token(ctx) {
+		if p.TooSoon() && len(c.Pool.View().Healthy()) > 1 {
+			state.doubted = refused
+			return true, nil
 		}
-		return cause
 	}
-	if err := c.Backoff(ctx, refusals-1); err != nil {
-		return err
+	state.count++
+	switch {
+	case state.count > maxRefusals:
+		return false, cause
+	case c.logsIn(ctx):
+		if err := c.Backoff(ctx, state.count-1); err != nil {
+			return false, err
+		}
+		return false, c.credentials.Refresh(ctx, refused)
+	case c.fixedToken(ctx) == "" && rpc.Is(cause, rpctypes.ErrGRPCAuthOldRevision):
+		return false, c.Backoff(ctx, state.count) // a client certificate is checked afresh with each request
 	}
-	return c.credentials.Refresh(ctx, refused)
+	return false, cause
+}
+
+// fixedToken returns the token of a call that does not carry the client's login, or "".
+func (c *Channel) fixedToken(ctx context.Context) string {
+	if token := c.Pool.FixedToken(); token != "" {
+		return token
+	}
+	md, _ := metadata.FromOutgoingContext(ctx)
+	return rpc.TokenIn(md)
+}
+
+// NoteReadable reports a key that a call was allowed to read, in case that probes need one.
+func (c *Channel) NoteReadable(ctx context.Context, key []byte) {
+	if c.Pool.Cluster.WantsKey() && !IsWithoutLogin(ctx) {
+		c.Pool.Cluster.Readable(key)
+	}
 }
 
 // IsWithoutLogin reports whether ctx comes from [WithoutLogin].

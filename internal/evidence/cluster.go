@@ -3,8 +3,11 @@
 package evidence
 
 import (
+	"bytes"
 	"sync/atomic"
 	"time"
+
+	"github.com/outrigger/outrigger/internal/rpc"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 
@@ -18,6 +21,9 @@ type Cluster struct {
 	epoch    time.Time
 	id, term atomic.Uint64
 	revision atomic.Int64
+	// denied is set once a probe has been denied its key, and readable is one that the user was allowed.
+	denied   atomic.Bool
+	readable atomic.Pointer[[]byte]
 }
 
 // NewCluster returns evidence whose times count from now.
@@ -59,3 +65,32 @@ func (c *Cluster) Rewind(from, to int64) { c.revision.CompareAndSwap(from, to) }
 
 // ForgetRevision is for a client that has moved to another cluster.
 func (c *Cluster) ForgetRevision() { c.revision.Store(0) }
+
+// ProbeKey returns the key for probes to read. A denial would prove quorum too, but counts as a failure on the server.
+func (c *Cluster) ProbeKey() []byte {
+	if c.denied.Load() {
+		if key := c.readable.Load(); key != nil {
+			return *key
+		}
+	}
+	return []byte(rpc.ProbeKey)
+}
+
+// Denied reports that a probe may not read the key.
+func (c *Cluster) Denied(key []byte) {
+	c.denied.Store(true)
+	if known := c.readable.Load(); known != nil && bytes.Equal(*known, key) {
+		c.readable.CompareAndSwap(known, nil)
+	}
+}
+
+// WantsKey reports whether no key is known that the client's user may read.
+func (c *Cluster) WantsKey() bool { return c.readable.Load() == nil }
+
+// Readable reports such a key.
+func (c *Cluster) Readable(key []byte) {
+	if len(key) == 0 { // a watch from the first key on
+		key = []byte{0}
+	}
+	c.readable.Store(new(bytes.Clone(key)))
+}

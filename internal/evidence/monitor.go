@@ -27,8 +27,9 @@ type Monitor interface {
 	// Remove makes the monitor forget the endpoint.
 	Remove()
 
-	// Failed reports a call that failed in a way that may be the member's fault.
-	Failed(reason string)
+	// Failed reports a call that failed in a way that may be the member's fault, and whether
+	// the member has admitted that it is.
+	Failed(reason string, admitted bool)
 	// HeaderChanged reports a reply with an unexpected cluster, member or term.
 	HeaderChanged(h *pb.ResponseHeader, provesQuorum bool)
 	// CallOverdue reports a small call, sent at the given time, that has no answer yet.
@@ -46,6 +47,16 @@ type MonitorConfig struct {
 	IdleInterval time.Duration
 	// ClusterID, if set, is the only cluster to serve.
 	ClusterID uint64
+}
+
+// Token is the client's auth token, and where to report what probes find out about it.
+type Token struct {
+	Value string
+	// Refused is told of each probe that was turned away for want of a good token, and whether
+	// more are to follow for the sake of a stream.
+	Refused func(streams bool)
+	// Blocks is told that the cluster serves, but holds every request that has this token.
+	Blocks func()
 }
 
 // Dialer changes an endpoint's connections for its monitor, on goroutines of their own.

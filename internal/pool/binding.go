@@ -34,9 +34,9 @@ func (b *Binding) Add(pool *Pool, target string) {
 	pool.OnClose(func() { b.locked(func() { delete(b.unclaimed, pool) }) })
 }
 
-// claim returns the pool of cc if there is only one that it can be. A client's
+// Claim returns the pool of cc if there is only one that it can be. A client's
 // one-endpoint maintenance channels share its target, so there may be several.
-func (b *Binding) claim(cc *grpc.ClientConn) (pool *Pool) {
+func (b *Binding) Claim(cc *grpc.ClientConn) (pool *Pool) {
 	b.claiming.Lock()
 	defer b.claiming.Unlock()
 	b.locked(func() { pool = b.claimed[cc] })

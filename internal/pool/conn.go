@@ -4,6 +4,7 @@ import (
 	"context"
 	"sync/atomic"
 
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/proto"
@@ -82,4 +83,9 @@ func (d *Directed) Value(key any) any {
 func DirectionOf(ctx context.Context) *Directed {
 	d, _ := ctx.Value(directedKey{}).(*Directed)
 	return d
+}
+
+// FailedWith reports an error that may be the member's fault.
+func (c *Conn) FailedWith(err error) {
+	c.Failed("a call failed: "+status.Convert(err).Message(), rpc.Is(err, rpctypes.ErrGRPCNoLeader))
 }

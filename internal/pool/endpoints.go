@@ -25,7 +25,7 @@ type endpointList struct {
 	mu sync.Mutex
 	// seeds are what the user gave, and advertised what the members say of themselves.
 	seeds, advertised []endpoint.Endpoint
-	// announced holds the addresses in the last two member lists.
+	// announced holds what auto-sync would set for each of the last two member lists.
 	announced [2]map[string]bool
 
 	// hints guards the two maps, which are read under the discovery's lock.
@@ -44,6 +44,9 @@ func (p *Pool) NoteMembers(members []*pb.Member) {
 	}
 	announced := map[string]bool{}
 	for _, m := range members {
+		if m.GetName() == "" || m.GetIsLearner() {
+			continue
+		}
 		endpoints, _ := endpoint.Parse(m.GetClientURLs()...)
 		for _, e := range endpoints {
 			announced[e.Address] = true
@@ -74,7 +77,7 @@ func (p *Pool) SetResolved(state grpcresolver.State) {
 			p.publish(health.Snapshot{})
 		}
 		return
-	case slices.ContainsFunc(endpoints, func(e endpoint.Endpoint) bool { return !r.announced[0][e.Address] && !r.announced[1][e.Address] }):
+	case !r.fromSync(endpoints):
 		r.seeds, r.advertised = endpoints, nil
 	default:
 		// What works is kept, in case that the new URLs turn out not to.
@@ -84,6 +87,13 @@ func (p *Pool) SetResolved(state grpcresolver.State) {
 	}
 	p.unusable.Store(nil)
 	p.applyEndpoints()
+}
+
+// fromSync reports whether the endpoints are those of a member list, no more and no fewer.
+func (r *endpointList) fromSync(endpoints []endpoint.Endpoint) bool {
+	return slices.ContainsFunc(r.announced[:], func(announced map[string]bool) bool {
+		return len(announced) == len(endpoints) && !slices.ContainsFunc(endpoints, func(e endpoint.Endpoint) bool { return !announced[e.Address] })
+	})
 }
 
 // read cleans what the gRPC resolver passes on, such as the arguments of SetEndpoints.

@@ -90,7 +90,7 @@ func (p *PerChannel[T]) Find(ctx context.Context, cc *grpc.ClientConn, opts []gr
 func find(ctx context.Context, cc *grpc.ClientConn, opts []grpc.CallOption, call func(context.Context) error) (*Pool, error) {
 	binding, bound := rpc.LastOption[*Binding](opts)
 	if bound {
-		if pool := binding.claim(cc); pool != nil {
+		if pool := binding.Claim(cc); pool != nil {
 			return pool, nil
 		}
 	}

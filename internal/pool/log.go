@@ -2,11 +2,13 @@ package pool
 
 import (
 	"strconv"
+	"time"
 
 	"go.uber.org/zap"
 	"go.uber.org/zap/zapcore"
 
 	"github.com/outrigger/outrigger/health"
+	"github.com/outrigger/outrigger/internal/timing"
 )
 
 // maxLogLines is how many lines wait for a logger that blocks. Further ones are dropped.
@@ -14,7 +16,22 @@ const maxLogLines = 1024
 
 // Log writes in order on a goroutine of its own, since the logger is the user's code.
 func (p *Pool) Log(level zapcore.Level, message string, fields ...zap.Field) {
-	p.logLines.Add(func() { p.cfg.Logger.Log(level, message, fields...) })
+	p.logLines.Add(func() {
+		if !p.logClosed.Load() {
+			p.cfg.Logger.Log(level, message, fields...)
+		}
+	})
+}
+
+// closeLog drops the lines that a logger which blocks has not taken in time.
+func (p *Pool) closeLog() {
+	flushed := make(chan struct{})
+	p.logLines.Add(func() { close(flushed) })
+	select {
+	case <-flushed:
+	case <-time.After(timing.LogFlush):
+	}
+	p.logClosed.Store(true)
 }
 
 // Debug is [Pool.Log] for lines that are seldom wanted, and must not crowd out those that are.

@@ -35,6 +35,8 @@ type Config struct {
 	Lookup endpoint.Lookup
 	// FollowMembership keeps the given endpoints when auto-sync brings the advertised ones.
 	FollowMembership bool
+	// FixedToken is an auth token that every call carries, and that cannot be renewed.
+	FixedToken string
 
 	// Pick is the policy, and Pinned whether that holds one connection only. The balancer sets both.
 	Pick   func(need rpc.Need, turn uint64, candidates []Candidate) *Conn
@@ -61,6 +63,7 @@ type Pool struct {
 	monitor   *health.Monitor
 	log       stateLog
 	logLines  queue.Queue[func()]
+	logClosed atomic.Bool
 	endpoints endpointList
 	// seedsDropped is whether the endpoints leave out a seed.
 	seedsDropped atomic.Bool
@@ -101,7 +104,7 @@ func New(cfg Config, driver Driver) *Pool {
 	p := &Pool{Cluster: evidence.NewCluster(time.Now()), cfg: cfg, driver: driver, streamTurn: sync.OnceValue(driver.NextStreamTurn)}
 	p.ctx, p.cancel = context.WithCancel(context.Background())
 	p.log.write = p.Log
-	p.logLines = queue.Queue[func()]{Limit: maxLogLines, Start: func(drain func()) { p.Go(drain) }, Deliver: func(write func()) { write() }}
+	p.logLines = queue.Queue[func()]{Limit: maxLogLines, Start: func(drain func()) { go drain() }, Deliver: func(write func()) { write() }}
 	for i := range p.turns {
 		p.turns[i].Store(uint64(rand.Uint32())) // clients must not all start on one member
 	}
@@ -136,7 +139,10 @@ func (p *Pool) View() *View { return p.view.Load() }
 func (p *Pool) Len() int { return len(*p.conns.Load()) }
 
 // SetToken lets probes use the client's auth token.
-func (p *Pool) SetToken(token string) { p.monitor.SetToken(token) }
+func (p *Pool) SetToken(token evidence.Token) { p.monitor.SetToken(token) }
+
+// FixedToken is that of the [Config].
+func (p *Pool) FixedToken() string { return p.cfg.FixedToken }
 
 // ResolveNow looks the names up again soon.
 func (p *Pool) ResolveNow() { p.endpoints.discovery.ResolveNow() }
@@ -208,6 +214,7 @@ func (p *Pool) Close() {
 	p.monitor.Close()
 	p.endpoints.discovery.Close()
 	p.work.Wait()
+	p.closeLog()
 	if p.pin != nil {
 		p.pin.timer.Stop()
 	}

@@ -141,6 +141,9 @@ func (p *Pool) Await(ctx context.Context, r Route) (*Conn, error) {
 	for {
 		v := p.View()
 		var verified <-chan struct{}
+		if err := p.ended(ctx); err != nil {
+			return nil, err
+		}
 		if v.Leaderless && rpc.RequiresLeader(ctx) {
 			return nil, rpctypes.ErrGRPCNoLeader
 		}
@@ -164,11 +167,20 @@ func (p *Pool) Await(ctx context.Context, r Route) (*Conn, error) {
 		case <-verified:
 		case <-gathered:
 		case <-p.ctx.Done():
-			return nil, ErrClosed
 		case <-ctx.Done():
-			return nil, status.Errorf(status.FromContextError(ctx.Err()).Code(), "%v while waiting for a usable etcd member: %v", ctx.Err(), p.View())
 		}
 	}
+}
+
+// ended returns the error for a call whose caller or channel is gone, or nil.
+func (p *Pool) ended(ctx context.Context) error {
+	switch {
+	case p.ctx.Err() != nil:
+		return ErrClosed
+	case ctx.Err() != nil:
+		return status.Errorf(status.FromContextError(ctx.Err()).Code(), "%v while waiting for a usable etcd member: %v", ctx.Err(), p.View())
+	}
+	return nil
 }
 
 // failFast returns the error for a call that should not wait.
@@ -186,4 +198,13 @@ func (p *Pool) failFast(v *View, r Route) error {
 		return status.Errorf(codes.Unavailable, "outrigger: no usable etcd member: %v", v)
 	}
 	return nil
+}
+
+// RefusedByAll reports whether err is a refusal that every member would give: that of a learner,
+// or that of a member with no leader to a caller who requires one.
+func (p *Pool) RefusedByAll(ctx context.Context, need rpc.Need, err error) bool {
+	if rpc.Is(err, rpctypes.ErrGRPCNoLeader) {
+		return p.View().Leaderless && rpc.RequiresLeader(ctx)
+	}
+	return rpc.Is(err, rpctypes.ErrGRPCNotSupportedForLearner) && (need == rpc.NeedNamed && p.Len() == 1 || p.View().all(health.Learner))
 }

@@ -60,6 +60,9 @@ func newView(s health.Snapshot, conns map[string]*Conn) *View {
 	return v
 }
 
+// Healthy returns one candidate for each healthy member. The caller must not change them.
+func (v *View) Healthy() []Candidate { return v.healthy }
+
 // addHealthy keeps a member with two URLs from taking a double share.
 func (v *View) addHealthy(c Candidate) {
 	i := slices.IndexFunc(v.healthy, func(other Candidate) bool { return c.ID != 0 && other.ID == c.ID })

@@ -32,6 +32,8 @@ type Rule struct {
 	Message string
 	Outcome Outcome
 	Action  Action
+	// Reenter allows another attempt although the outcome is unknown.
+	Reenter bool
 	// onArrival marks refusals that precede the handler, and so hold for a [Composite] too.
 	onArrival bool
 	// ofRead marks refusals that only a Txn's read can make untrue. See [appliesElsewhere].
@@ -130,8 +132,16 @@ func ExceedsLimits(err error) bool {
 	return err != nil && (Is(err, rpctypes.ErrGRPCTooManyOps) || Is(err, rpctypes.ErrGRPCRequestTooLarge) || RuleFor(err).isMessageLimit())
 }
 
+// ExceedsReceiveLimit reports whether err refuses a message that has arrived, for its size.
+func ExceedsReceiveLimit(err error) bool { return RuleFor(err).Message == receiveLimitMessage }
+
 // Answered reports whether a call that ended with err got an answer from the member, be it an error.
 func Answered(err error) bool {
 	code := status.Code(err)
 	return code != codes.Unavailable && code != codes.DeadlineExceeded && code != codes.Canceled
+}
+
+// RefusedOnArrival reports whether err is one that a member gives for what it is, whatever the request.
+func RefusedOnArrival(err error) bool {
+	return Is(err, rpctypes.ErrGRPCNoLeader) || Is(err, rpctypes.ErrGRPCNotSupportedForLearner)
 }

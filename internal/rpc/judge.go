@@ -27,6 +27,9 @@ func (p *Plan) Judge(req any, opts []grpc.CallOption, err error, checksTxnsFully
 	switch {
 	case rule.isMessageLimit():
 		notApplied = requestTooLarge(req, opts, err)
+	case p.Kind == Composite && rule.Action == LogIn:
+		rule.Reenter = p.Method.Has(Reentrant) // its token can expire while it waits, with its key in the queue
+		notApplied = !rule.Reenter
 	case p.Kind == Composite && !provesCompositeUnstarted(p.Method, rule, err):
 	case rule.ofRead:
 		notApplied = !appliesElsewhere(txn, err)
@@ -82,7 +85,7 @@ func requestTooLarge(req any, opts []grpc.CallOption, err error) bool {
 	if _, err := fmt.Sscanf(sizes, "%d vs. %d)", &size, &limit); err != nil {
 		return false
 	}
-	if refusal == receiveLimitMessage && limit == receiveLimit(opts) {
+	if refusal == receiveLimitMessage && limit == ReceiveLimit(opts) {
 		return false // a reply can be as long as its request
 	}
 	message, ok := req.(proto.Message)

@@ -45,6 +45,11 @@ const (
 	RetriedByServer
 	// RetriedByClientv3 writes are sent again by clientv3 on any Unavailable.
 	RetriedByClientv3
+	// Reentrant marks a [Composite] that may follow an attempt which has ended. Any other
+	// is one step as far as tokens go.
+	Reentrant
+	// HidesRefusals streams end without an error if their token is refused.
+	HidesRefusals
 )
 
 // Method is the rule for one RPC.
@@ -93,7 +98,7 @@ func Methods() []Method {
 		{pb.Maintenance_Snapshot_FullMethodName, Restarted, Finite, nil, "Two snapshots cannot be spliced."},
 		{pb.Maintenance_MoveLeader_FullMethodName, Write, RetriedByClientv3, by(planMoveLeader), "Only the leader takes it."},
 		{pb.Maintenance_Downgrade_FullMethodName, Write, 0, by(planDowngrade), "VALIDATE is repeatable."},
-		{pb.Auth_Authenticate_FullMethodName, Repeatable, Anonymous, nil, ""},
+		{pb.Auth_Authenticate_FullMethodName, Repeatable, Anonymous, by(planAuthenticate), "Any member with a quorum takes it, which spreads the cost of hashing."},
 		{pb.Auth_AuthStatus_FullMethodName, Repeatable, 0, nil, ""},
 		{pb.Auth_UserGet_FullMethodName, Repeatable, 0, nil, ""},
 		{pb.Auth_UserList_FullMethodName, Repeatable, 0, nil, ""},
@@ -110,13 +115,13 @@ func Methods() []Method {
 		{pb.Auth_RoleDelete_FullMethodName, Write, 0, nil, undoes},
 		{pb.Auth_RoleGrantPermission_FullMethodName, Write, 0, nil, undoes},
 		{pb.Auth_RoleRevokePermission_FullMethodName, Write, 0, nil, undoes},
-		{lock + "Lock", Composite, 0, nil, cancelledWaiter},
+		{lock + "Lock", Composite, Reentrant, nil, cancelledWaiter},
 		{lock + "Unlock", Composite, 0, nil, "A late one can release a later hold."},
-		{election + "Campaign", Composite, 0, nil, cancelledWaiter},
+		{election + "Campaign", Composite, Reentrant, nil, cancelledWaiter},
 		{election + "Proclaim", Composite, 0, nil, "A repeat can overwrite a newer value."},
 		{election + "Resign", Repeatable, 0, nil, "Guarded by the key's create revision."},
 		{election + "Leader", Read, 0, nil, ""},
-		{election + "Observe", Restarted, 0, nil, ""},
+		{election + "Observe", Restarted, HidesRefusals, nil, "It ends with no error and no message if its token is refused."},
 		{"/grpc.health.v1.Health/Check", MemberRead, 0, nil, ""},
 		{"/grpc.health.v1.Health/List", MemberRead, 0, nil, ""},
 		{"/grpc.health.v1.Health/Watch", Restarted, 0, nil, ""},

@@ -6,7 +6,10 @@ import (
 
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/metadata"
+	"google.golang.org/grpc/status"
+	"google.golang.org/protobuf/proto"
 )
 
 // RequiresLeader reports whether ctx came from clientv3.WithRequireLeader.
@@ -32,7 +35,8 @@ func FailsFast(opts []grpc.CallOption) bool {
 	return o.FailFast
 }
 
-func receiveLimit(opts []grpc.CallOption) int {
+// ReceiveLimit is the size of the largest reply that a call takes.
+func ReceiveLimit(opts []grpc.CallOption) int {
 	if o, ok := LastOption[grpc.MaxRecvMsgSizeCallOption](opts); ok {
 		return o.MaxRecvMsgSize
 	}
@@ -51,4 +55,13 @@ func ReportsBack(opt grpc.CallOption) bool {
 // WithoutReports returns the options for a request that runs beside the caller's own.
 func WithoutReports(opts []grpc.CallOption) []grpc.CallOption {
 	return slices.DeleteFunc(slices.Clone(opts), ReportsBack)
+}
+
+// CheckSendLimit returns gRPC's error for a request that it would not send, or nil.
+func CheckSendLimit(req any, opts []grpc.CallOption) error {
+	message, _ := req.(proto.Message)
+	if o, ok := LastOption[grpc.MaxSendMsgSizeCallOption](opts); ok && proto.Size(message) > o.MaxSendMsgSize {
+		return status.Errorf(codes.ResourceExhausted, "%s (%d vs. %d)", sendLimitMessage, proto.Size(message), o.MaxSendMsgSize)
+	}
+	return nil
 }

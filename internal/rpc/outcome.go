@@ -78,6 +78,8 @@ func Stamp(err error, outcome Outcome) error {
 		return err
 	case OutcomeOf(err) == outcome && (outcome != Unknown || sentinel):
 		return err
+	case outcome == Unknown && Answered(err) && RuleFor(err).Message == "":
+		return err // a refusal in words that no rule knows
 	case outcome == NotApplied && RuleFor(err).ofRead:
 		return err
 	}

@@ -184,3 +184,7 @@ func planDowngrade(r *pb.DowngradeRequest) Plan {
 	}
 	return planKind(Write)
 }
+
+func planAuthenticate(*pb.AuthenticateRequest) Plan {
+	return Plan{Kind: Repeatable, Need: NeedRead, Class: Other}
+}

@@ -59,3 +59,6 @@ const (
 	HTTP2Ping        = 3 * MinPingInterval
 	HTTP2PingTimeout = MinPingInterval
 )
+
+// LogFlush is how long closing waits for a logger that blocks.
+const LogFlush = 100 * time.Millisecond

@@ -24,7 +24,7 @@ var layers = [][]string{
 	{"internal/pool"},
 	{"health", "resolver"},
 	{"internal/evidence", "internal/endpoint"},
-	{"internal/rpc", "internal/backoff", "internal/timing", "internal/queue", "internal/release", "internal/wait"},
+	{"internal/rpc", "internal/backlog", "internal/backoff", "internal/timing", "internal/queue", "internal/release", "internal/wait"},
 }
 
 func TestPackagesKeepToTheirLayers(t *testing.T) {
