@@ -68,6 +68,12 @@ type source struct {
 	cancel    context.CancelFunc
 }
 
+// held is a response that waits for the reader, who may change it.
+type held struct {
+	resp clientv3.WatchResponse
+	size int64
+}
+
 // relay is one caller's watch. All of it belongs to the goroutine that runs it.
 type relay struct {
 	*watcher
@@ -80,7 +86,7 @@ type relay struct {
 	source source
 	next   chan source
 
-	waiting []clientv3.WatchResponse
+	waiting []held
 	size    int64
 	// paused is set from the first response that was let go until the source starts at resumeAt.
 	paused, resuming bool
@@ -115,7 +121,7 @@ func (r *relay) run() {
 // step waits for the reader and the source at once. It returns false when the watch is cancelled.
 func (r *relay) step() bool {
 	var out chan<- clientv3.WatchResponse
-	var first clientv3.WatchResponse
+	var first held
 	if len(r.waiting) > 0 {
 		out, first = r.out, r.waiting[0]
 	} else if r.next == nil {
@@ -123,9 +129,9 @@ func (r *relay) step() bool {
 		r.replaceSource(clientv3.WithRev(r.resumeAt))
 	}
 	select {
-	case out <- first:
-		r.waiting[0], r.waiting = clientv3.WatchResponse{}, r.waiting[1:]
-		r.account(-sizeOf(first))
+	case out <- first.resp:
+		r.waiting[0], r.waiting = held{}, r.waiting[1:]
+		r.account(-first.size)
 	case resp, open := <-r.source.responses:
 		r.take(resp, open)
 	case next := <-r.next:
@@ -172,7 +178,7 @@ func (r *relay) take(resp clientv3.WatchResponse, open bool) {
 		r.replaceSource(clientv3.WithRev(0), clientv3.WithFilterPut(), clientv3.WithFilterDelete())
 		return
 	}
-	r.waiting = append(r.waiting, resp)
+	r.waiting = append(r.waiting, held{resp, size})
 	r.account(size)
 }
 

@@ -145,3 +145,23 @@ func TestAPausedWatchEndsWithItsContextOrTheWatcher(t *testing.T) {
 		assert.Zero(t, w.total.Load())
 	})
 }
+
+// namespace.NewWatcher is such a reader: it cuts the keys.
+func TestAReaderMayChangeItsEvents(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		h := newHistory()
+		w, _ := Limit(h).(*watcher)
+		watch := w.Watch(t.Context(), "k")
+		<-watch
+		for range 100 {
+			h.put(10)
+			synctest.Wait()
+			for range 10 {
+				(<-watch).Events[0].Kv.Value = nil
+			}
+		}
+		synctest.Wait()
+		assert.Zero(t, w.total.Load())
+		require.NoError(t, w.Close())
+	})
+}
