@@ -72,3 +72,28 @@ func TestAnUnreadWatchTakesBoundedMemory(t *testing.T) {
 	assert.Equal(t, rpctypes.ErrCompacted, resp.Err())
 	assert.Equal(t, revisions[:len(got)], got)
 }
+
+// A watch that starts exactly at the compacted revision gets no previous value, and from old servers no deletion.
+func TestACompactionAtAPausedWatchsNextEventIsNotSilent(t *testing.T) {
+	withBothClients(t, func(t *testing.T, connect func(clientv3.Config) *clientv3.Client) {
+		c := startCluster(t, etcdtest.Config{Size: 1})
+		cli := connect(clientv3.Config{Endpoints: []string{c.Members()[0].DirectEndpoint()}})
+		for i := range 33 {
+			must(cli.Put(bounded(t), fmt.Sprint("k/", i), strings.Repeat("x", 1<<20)))
+		}
+		watch, marker := cli.Watch(t.Context(), "k/", clientv3.WithPrefix(), clientv3.WithPrevKV()), cli.Watch(t.Context(), "marker")
+		early := write(t, cli, "k/small", 3)
+		deleted := must(cli.Delete(bounded(t), "k/", clientv3.WithPrefix())).Header.Revision
+		expectEvents(t, marker, write(t, cli, "marker", 1)...)
+		must(cli.Compact(bounded(t), deleted, clientv3.WithCompactPhysical()))
+
+		expectEvents(t, watch, early...)
+		resp := nextReply(t, watch)
+		if resp.Err() != nil {
+			require.Equal(t, rpctypes.ErrCompacted, resp.Err())
+			return
+		}
+		require.Len(t, resp.Events, 34)
+		assert.NotNil(t, resp.Events[0].PrevKv)
+	})
+}

@@ -88,7 +88,7 @@ type relay struct {
 
 	waiting []held
 	size    int64
-	// paused is set from the first response that was let go until the source starts at resumeAt.
+	// paused is set from the first response that was let go until the source has it again. resumeAt is its revision.
 	paused, resuming bool
 	resumeAt         int64
 }
@@ -126,7 +126,8 @@ func (r *relay) step() bool {
 		out, first = r.out, r.waiting[0]
 	} else if r.next == nil {
 		r.resuming = true
-		r.replaceSource(clientv3.WithRev(r.resumeAt))
+		// At exactly a compacted revision, etcd silently omits previous values, and old releases deletions.
+		r.replaceSource(clientv3.WithRev(max(r.resumeAt-1, 1)))
 	}
 	select {
 	case out <- first.resp:
@@ -163,6 +164,11 @@ func (r *relay) take(resp clientv3.WatchResponse, open bool) {
 		r.source.responses = nil
 	case r.paused || resp.Created && r.resumeAt != 0:
 		return
+	case len(resp.Events) > 0 && r.repeats(resp.Events[0]):
+		resp.Events = slices.DeleteFunc(resp.Events, r.repeats)
+		if len(resp.Events) == 0 {
+			return
+		}
 	}
 	if len(r.waiting) == 0 {
 		select {
@@ -181,6 +187,9 @@ func (r *relay) take(resp clientv3.WatchResponse, open bool) {
 	r.waiting = append(r.waiting, held{resp, size})
 	r.account(size)
 }
+
+// repeats reports whether an event is from before the last pause.
+func (r *relay) repeats(e *clientv3.Event) bool { return e.Kv.GetModRevision() < r.resumeAt }
 
 func (r *relay) overflows(more int64) bool {
 	size := r.size + more
