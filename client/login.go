@@ -48,6 +48,8 @@ type login struct {
 type refresh struct {
 	done chan struct{}
 	err  error
+	// hurry ends the delay before the call.
+	hurry context.CancelFunc
 }
 
 func newLogin(cc *grpc.ClientConn, p *pool.Pool, username, password string) *login {
@@ -135,6 +137,7 @@ func (l *login) Refresh(ctx context.Context, refused string) error {
 	if r == nil {
 		return nil // the repeat has a newer token, or finds the connection closed
 	}
+	r.hurry()
 	select {
 	case <-r.done:
 		return r.err
@@ -151,18 +154,23 @@ func (l *login) start(refused string, delay time.Duration) *refresh {
 		return nil
 	}
 	if l.refreshing == nil {
-		r := &refresh{done: make(chan struct{})}
+		unhurried, hurry := context.WithCancel(l.pool.Context())
+		r := &refresh{done: make(chan struct{}), hurry: hurry}
 		username, password := l.credentials()
 		req := &pb.AuthenticateRequest{Name: username, Password: password}
-		if l.pool.Go(func() { l.authenticate(r, req, delay) }) {
+		started := l.pool.Go(func() {
+			defer hurry()
+			_ = wait.For(unhurried, delay) // Authenticate reports the end
+			l.authenticate(r, req)
+		})
+		if started {
 			l.refreshing = r
 		}
 	}
 	return l.refreshing
 }
 
-func (l *login) authenticate(r *refresh, req *pb.AuthenticateRequest, delay time.Duration) {
-	_ = wait.For(l.pool.Context(), delay) // Authenticate reports the end
+func (l *login) authenticate(r *refresh, req *pb.AuthenticateRequest) {
 	resp, err := l.auth.Authenticate(l.pool.Context(), req)
 	if !rpc.Is(err, rpctypes.ErrGRPCAuthNotEnabled) {
 		r.err = err

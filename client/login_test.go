@@ -1,0 +1,80 @@
+package client_test
+
+import (
+	"context"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	clientv3 "go.etcd.io/etcd/client/v3"
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/metadata"
+
+	"github.com/outrigger/outrigger/internal/rpc"
+	"github.com/outrigger/outrigger/tests/fake"
+)
+
+const authenticate = pb.Auth_Authenticate_FullMethodName
+
+// withLogins runs a scenario for clientv3 and for Outrigger, once each has logged in.
+func withLogins(t *testing.T, cfg fake.Config, maxAttempts uint, scenario func(*rig)) {
+	cfg.Register = func(m *fake.Member, server *grpc.Server) {
+		pb.RegisterAuthServer(server, issuer{})
+		fake.RegisterWatch(m, server)
+	}
+	for _, name := range []string{"clientv3", "Outrigger"} {
+		t.Run(name, func(t *testing.T) {
+			simulateWith(t, cfg, func(r *rig) {
+				r.cfg.Username, r.cfg.Password, r.cfg.MaxUnaryRetries = "user", "password", maxAttempts
+				if name == "Outrigger" {
+					r.open()
+				} else {
+					cli, err := clientv3.New(r.cfg)
+					r.must(err)
+					defer cli.Close()
+					r.cli = cli
+				}
+				time.Sleep(100 * time.Millisecond)
+				scenario(r)
+			})
+		})
+	}
+}
+
+// revokeTokens makes the members refuse every token until the next login. It returns a count of the refusals.
+func (r *rig) revokeTokens() *atomic.Int64 {
+	var renewed atomic.Value
+	var refusals atomic.Int64
+	r.cluster.SetHook(func(ctx context.Context, c fake.Call) (any, error) {
+		if c.Method == authenticate {
+			reply, err := c.Serve()
+			if resp, ok := reply.(*pb.AuthenticateResponse); ok {
+				renewed.Store(resp.GetToken())
+			}
+			return reply, err
+		}
+		if md, _ := metadata.FromIncomingContext(ctx); renewed.Load() != rpc.TokenIn(md) {
+			refusals.Add(1)
+			return nil, rpctypes.ErrGRPCInvalidAuthToken
+		}
+		return c.Serve()
+	})
+	return &refusals
+}
+
+func TestARefusedCallDoesNotWaitForTheProbesLogin(t *testing.T) {
+	withLogins(t, fake.Config{}, 0, func(r *rig) {
+		r.watch(r.Context())
+		for range 10 {
+			time.Sleep(time.Minute)
+			refusals := r.revokeTokens()
+			for start := time.Now(); refusals.Load() == 0 && time.Since(start) < time.Second; {
+				time.Sleep(time.Millisecond)
+			}
+			_, err := r.cli.Get(r.within(20*time.Millisecond), "k")
+			r.must(err)
+		}
+	})
+}
