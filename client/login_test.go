@@ -6,6 +6,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/stretchr/testify/assert"
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
@@ -77,4 +78,19 @@ func TestARefusedCallDoesNotWaitForTheProbesLogin(t *testing.T) {
 			r.must(err)
 		}
 	})
+}
+
+func TestASecondOpinionOnATokenIsNotOneOfTheCallersAttempts(t *testing.T) {
+	for _, maxAttempts := range []uint{1, 2} {
+		withLogins(t, fake.Config{}, maxAttempts, func(r *rig) {
+			r.revokeTokens()
+			_, err := r.cli.Put(r.within(time.Second), "k", "v")
+			if maxAttempts == 1 {
+				assert.Equal(r, rpctypes.ErrInvalidAuthToken, err)
+				_, err = r.cli.Put(r.within(time.Second), "k", "v")
+			}
+			r.must(err)
+			assert.EqualValues(r, 1, r.cluster.Store.Version("k"))
+		})
+	}
 }

@@ -133,18 +133,21 @@ func (r *request) prepareRepeat(end *attemptEnd) error {
 		r.tries++
 	}
 	r.mayHaveRun = r.mayHaveRun || end.rule.Outcome == Unknown && !end.rule.Reenter
-	last := r.tries >= r.cfg.MaxAttempts || r.mayHaveRun && !r.Plan.Repeatable() && r.resend == rpc.Never
+	unsafe := r.mayHaveRun && !r.Plan.Repeatable() && r.resend == rpc.Never
+	last := unsafe || r.tries >= r.cfg.MaxAttempts
 	switch {
 	case end.rule.Action == rpc.LogIn:
 		// Even after the last attempt, or the caller's next call would fail alike.
 		elsewhere, err := r.LogIn(r.Ctx, &r.refusals, end.token, end.err)
+		if elsewhere && !unsafe {
+			r.tries-- // the second opinion is the client's own wish, and no login comes without it
+			r.avoid = []*pool.Conn{end.conn}
+			return nil
+		}
 		if last {
 			return end.err
 		}
 		r.avoid = nil
-		if elsewhere {
-			r.avoid = []*pool.Conn{end.conn}
-		}
 		return err
 	case last, noLeader && r.Plan.Need == rpc.NeedNamed && r.failures >= electionTries:
 		return end.err
