@@ -2,6 +2,7 @@ package client_test
 
 import (
 	"context"
+	"io"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -12,6 +13,7 @@ import (
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/metadata"
+	"google.golang.org/protobuf/types/known/emptypb"
 
 	"github.com/outrigger/outrigger/internal/rpc"
 	"github.com/outrigger/outrigger/tests/fake"
@@ -93,4 +95,22 @@ func TestASecondOpinionOnATokenIsNotOneOfTheCallersAttempts(t *testing.T) {
 			assert.EqualValues(r, 1, r.cluster.Store.Version("k"))
 		})
 	}
+}
+
+// Logins within one second give the same JWT.
+func TestAForbiddenObserveLogsInOnceThoughTheTokenStaysTheSame(t *testing.T) {
+	endAtOnce := grpc.UnknownServiceHandler(func(any, grpc.ServerStream) error { return nil })
+	withLogins(t, fake.Config{ServerOptions: []grpc.ServerOption{endAtOnce}}, 0, func(r *rig) {
+		r.cluster.SetHook(on(authenticate, func(context.Context, fake.Call) (any, error) {
+			return &pb.AuthenticateResponse{Token: "the same"}, nil
+		}))
+		for range 2 {
+			before := r.cluster.Calls(authenticate)
+			stream, err := r.cli.ActiveConnection().NewStream(r.within(time.Minute), &grpc.StreamDesc{ServerStreams: true}, "/v3electionpb.Election/Observe")
+			r.must(err)
+			_ = stream.SendMsg(&emptypb.Empty{}) // RecvMsg reports the end
+			assert.Equal(r, io.EOF, stream.RecvMsg(&emptypb.Empty{}))
+			assert.Equal(r, 1, r.cluster.Calls(authenticate)-before)
+		}
+	})
 }

@@ -1,7 +1,6 @@
 package keepalive
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"io"
@@ -34,8 +33,6 @@ type restarted struct {
 	committed atomic.Bool
 	// outcome covers the attempts that were repeated.
 	outcome retry.Outcome
-	// firstToken is that of the first attempt.
-	firstToken string
 	// err is what ended the stream.
 	err error
 }
@@ -90,7 +87,7 @@ func (s *restarted) begin() error {
 		a.cancel(nil)
 		return err
 	}
-	s.attempt, s.firstToken = a, cmp.Or(s.firstToken, a.token)
+	s.attempt = a
 	if s.plan.Repeatable() && s.route.Need != rpc.NeedNamed {
 		s.Pool.Go(func() { s.supervise(a) })
 	}
@@ -179,7 +176,7 @@ func (s *restarted) mayRepeat(err error) bool {
 
 // mayHideRefusal reports whether a stream that has ended without a word is worth a new token.
 func (s *restarted) mayHideRefusal() bool {
-	return s.method.Has(rpc.HidesRefusals) && !s.committed.Load() && s.firstToken != "" && s.attempt.token == s.firstToken
+	return s.method.Has(rpc.HidesRefusals) && !s.committed.Load() && s.attempt.token != "" && !s.refusals.Renewed()
 }
 
 func (*restarted) CloseSend() error { return nil }

@@ -42,6 +42,9 @@ type Refusals struct {
 	doubted string
 }
 
+// Renewed reports whether a login has been tried. That can give the same token again.
+func (r *Refusals) Renewed() bool { return r.count > 0 }
+
 // pacer is implemented by credentials that want logins to stay few.
 type pacer interface {
 	// TooSoon is told of a refusal, and reports whether one member's word is not enough for a login.
