@@ -28,6 +28,7 @@ type stream struct {
 	// failures counts the attempts since the last that made progress.
 	failures int
 	refusals channel.Refusals
+	oversize oversize
 }
 
 // attempt is one gRPC stream to one member.
@@ -85,9 +86,24 @@ func (s *stream) next() (*attempt, error) {
 	}
 }
 
-// oversizeTries is how often a message above the caller's limit is asked for again. etcd
-// does not split the events that are ready before it has answered the create.
-const oversizeTries = 3
+// oversize counts the tries for a message above the caller's limit. It is worth some, since
+// etcd does not split the events that are ready before it has answered the create.
+type oversize struct {
+	tries int
+	// last is the latest error, which names the size, and progressed whether the caller has gained since.
+	last       string
+	progressed bool
+}
+
+// tryAgain counts a try. Other watches' progress does not excuse a message that keeps coming back.
+func (o *oversize) tryAgain(err error) bool {
+	const maxTries = 3
+	if o.progressed && err.Error() != o.last {
+		o.tries = 0
+	}
+	o.tries, o.last, o.progressed = o.tries+1, err.Error(), false
+	return o.tries <= maxTries
+}
 
 // recover deals with the error that ended an attempt. It returns nil if there is to be another.
 func (s *stream) recover(a *attempt, err error) error {
@@ -115,9 +131,11 @@ func (s *stream) recover(a *attempt, err error) error {
 			s.route.Avoid = []*pool.Conn{a.conn}
 		}
 		return err
-	case s.method.Kind == rpc.Resumed && rpc.ExceedsReceiveLimit(err) && s.failures < oversizeTries:
-		s.failures++
-		return nil
+	case s.method.Kind == rpc.Resumed && rpc.ExceedsReceiveLimit(err):
+		if s.oversize.tryAgain(err) {
+			return nil
+		}
+		return err
 	case action == rpc.Return && err != io.EOF || s.Pool.RefusedByAll(s.ctx, s.route.Need, err):
 		return err
 	}

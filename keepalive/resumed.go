@@ -118,7 +118,7 @@ func (s *resumed[Req, Resp, P]) run(a *attempt) (err error) {
 		began := time.Now()
 		err = s.serve(a)
 		if time.Since(began) > 2*timing.MaxBackoff { // a quiet stream has nothing else to show
-			s.failures = 0
+			s.failures, s.oversize = 0, oversize{}
 		}
 		s.locked(func() { s.attempt = nil })
 		if err == errFinished {
@@ -187,7 +187,7 @@ func (s *resumed[Req, Resp, P]) read(a *attempt) error {
 		}
 		s.refusals = channel.Refusals{}
 		if progress {
-			s.failures = 0
+			s.failures, s.oversize.progressed = 0, true
 		}
 	}
 	return status.FromContextError(a.ctx.Err()).Err()
