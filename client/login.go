@@ -42,6 +42,10 @@ type login struct {
 	last   time.Time
 	pause  time.Duration
 	inVain bool
+	// blocked is the last token that etcd was found to hold. unblocked ends when the next is.
+	blocked   string
+	unblocked context.Context
+	block     context.CancelFunc
 }
 
 // refresh is one Authenticate call. err is set before done is closed.
@@ -55,6 +59,7 @@ type refresh struct {
 func newLogin(cc *grpc.ClientConn, p *pool.Pool, username, password string) *login {
 	l := &login{auth: pb.NewAuthClient(cc), pool: p, credentials: func() (string, string) { return username, password }}
 	l.token.Store(new(string))
+	l.unblocked, l.block = context.WithCancel(context.Background())
 	return l
 }
 
@@ -118,7 +123,21 @@ func (l *login) invalidate(token string) {
 		withoutIndex, _ := rpc.CutSimpleToken(token)
 		l.pause = 0
 		l.store(withoutIndex)
+		l.block()
+		l.blocked = token
+		l.unblocked, l.block = context.WithCancel(context.Background())
 	}
+}
+
+// WhenBlocked is like [context.AfterFunc], for the finding that etcd holds requests with the token.
+func (l *login) WhenBlocked(token string, f func()) (stop func() bool) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if token == l.blocked {
+		go f()
+		return func() bool { return false }
+	}
+	return context.AfterFunc(l.unblocked, f)
 }
 
 // TooSoon keeps a member that refuses every token from causing a login for each.

@@ -6,6 +6,7 @@ import (
 	"time"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
@@ -106,12 +107,20 @@ func (a *attempt) invoke(opts []grpc.CallOption) error {
 	}
 	a.conn.Begin(&a.timed, a.Link, r.Plan.Shape, a.sent)
 	var overdue *overdueTimer
+	var stayedUnblocked func() bool
 	if r.Plan.Need != rpc.NeedNamed {
 		overdue = r.startTimer(a)
+	} else if r.Plan.Repeatable() {
+		// Such a call waits for no probe, so it can leave with a token from before a restore.
+		stayedUnblocked = r.WhenBlocked(a.token, a.cancel)
 	}
 	a.conn.InFlight.Add(1)
 	err := r.Invoker(&a.Directed, r.Plan.Method.Name, r.Message, a.reply, r.ClientConn, opts...)
 	a.conn.InFlight.Add(-1)
+	blocked := stayedUnblocked != nil && !stayedUnblocked()
+	if blocked && status.Code(err) == codes.Canceled && r.Ctx.Err() == nil {
+		err = rpctypes.ErrGRPCInvalidAuthToken
+	}
 	if err == nil {
 		err = a.accept()
 	}

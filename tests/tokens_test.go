@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"sync"
 	"testing"
 	"time"
 
@@ -219,4 +220,48 @@ func TestAFixedTokenInSteadyUseLivesOnEveryMember(t *testing.T) {
 			must(cli.Get(bounded(t), "app/k"))
 		}
 	})
+}
+
+// Each kind is the first call of a client of its own.
+func TestNoKindOfCallHangsOnATokenFromALostHistory(t *testing.T) {
+	t.Parallel()
+	c, user := startWithAuth(t, etcdtest.Config{})
+	user.Username, user.Password = etcdtest.RootUser, etcdtest.RootPassword
+	require.NoError(t, c.Backup(t.Context()))
+	write(t, leaderAsRoot(t, c), "app/k", 200)
+	calls := map[string]func(context.Context, *clientv3.Client) error{
+		"Status": func(ctx context.Context, cli *clientv3.Client) error {
+			_, err := cli.Status(ctx, c.Endpoints()[0])
+			return err
+		},
+		"serializable Get": func(ctx context.Context, cli *clientv3.Client) error {
+			_, err := cli.Get(ctx, "app/k", clientv3.WithSerializable())
+			return err
+		},
+		"Put": func(ctx context.Context, cli *clientv3.Client) error {
+			_, err := cli.Put(ctx, "app/k", "v")
+			return err
+		},
+		"Watch": func(ctx context.Context, cli *clientv3.Client) error {
+			resp := <-cli.Watch(ctx, "app/k", clientv3.WithCreatedNotify())
+			return errors.Join(resp.Err(), ctx.Err())
+		},
+		"Snapshot": func(ctx context.Context, cli *clientv3.Client) error {
+			resp, err := cli.SnapshotWithVersion(ctx)
+			if err != nil {
+				return err
+			}
+			return resp.Snapshot.Close()
+		},
+	}
+	clients := map[string]*clientv3.Client{}
+	for name := range calls {
+		clients[name] = connect(t, user)
+	}
+	require.NoError(t, c.Restore(t.Context()))
+	var running sync.WaitGroup
+	for name, call := range calls {
+		running.Go(func() { assert.NoError(t, call(bounded(t), clients[name]), name) })
+	}
+	running.Wait()
 }

@@ -51,6 +51,19 @@ type pacer interface {
 	TooSoon() bool
 }
 
+// blockFinder is implemented by credentials that learn when etcd holds the requests that have a token.
+type blockFinder interface {
+	WhenBlocked(token string, f func()) (stop func() bool)
+}
+
+// WhenBlocked is like [context.AfterFunc], for the finding that etcd holds requests with the client's token.
+func (c *Channel) WhenBlocked(token string, f func()) (stop func() bool) {
+	if finder, ok := c.credentials.(blockFinder); ok && token != "" {
+		return finder.WhenBlocked(token, f)
+	}
+	return func() bool { return true }
+}
+
 // LogIn deals with an error whose action is [rpc.LogIn]. It returns no error if the request is
 // worth sending again, and then whether that should go to another member.
 func (c *Channel) LogIn(ctx context.Context, state *Refusals, refused string, cause error) (elsewhere bool, err error) {
