@@ -30,6 +30,9 @@ func New(cfg clientv3.Config, opts ...Option) (*clientv3.Client, error) {
 }
 
 func connect(cfg clientv3.Config, opts []Option) (*clientv3.Client, *connection, error) {
+	if len(cfg.DialOptions) == 0 { // nothing can then read a call's context below the client
+		opts = append([]Option{WithReadBatching()}, opts...)
+	}
 	cfg, w, err := wire(cfg, opts)
 	if err != nil {
 		return nil, nil, err

@@ -18,7 +18,7 @@ const maxQueuedEvents = 1 << 14
 type Hooks struct {
 	// StateChanged receives the latest snapshot after a change. One that is slow skips
 	// those in between. It is how a program that only watches tells a quiet cluster
-	// from a dead one: Quorum becomes [health.Lost] within 5 s.
+	// from a dead one: Quorum becomes [health.Lost] within 5 s, or 7 s if its watches have long been quiet.
 	StateChanged func(health.Snapshot)
 	// Event receives calls, attempts, hedges, held writes, unknown outcomes and stream
 	// moves, one at a time and in order, some 20 ms later.

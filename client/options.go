@@ -101,13 +101,34 @@ func WithExactlyOnceWrites(prefix string) Option {
 	}
 }
 
-// WithReadBatching sends single-key Gets that are waiting together as one read-only Txn,
-// which multiplies throughput under many callers. A Get never joins a request that has
-// left, so it stays linearizable, and a lone one is never delayed. A shared request carries
-// no caller's context values; a Get whose values are read below the client goes alone.
+// WithReadBatching lets reads that are waiting share a request, which multiplies throughput
+// under many callers: small ones become one read-only Txn, and identical ones one read. A read
+// never joins a request that has left, so it stays linearizable, and a lone one is never delayed.
+//
+// It is the default of [New] and [Dial] unless the Config has DialOptions, since those can read a
+// call's context. A shared request carries no caller's context values; a read whose values are
+// looked at below the client goes alone.
 func WithReadBatching() Option {
 	return func(s *settings) error {
 		s.retry.BatchReads = true
+		return nil
+	}
+}
+
+// WithoutReadBatching sends each read in a request of its own.
+func WithoutReadBatching() Option {
+	return func(s *settings) error {
+		s.retry.BatchReads = false
+		return nil
+	}
+}
+
+// WithWriteBatching sends Puts, or Deletes, of distinct keys that are waiting together as one
+// Txn. They then share a revision. Each caller keeps its own deadline, error and outcome, and a
+// batch whose outcome is unknown is neither sent again nor split.
+func WithWriteBatching() Option {
+	return func(s *settings) error {
+		s.retry.BatchWrites = true
 		return nil
 	}
 }

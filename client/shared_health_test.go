@@ -27,7 +27,7 @@ func (r *rig) watchers(n int, opts ...client.Option) (watches []<-chan *pb.Watch
 func TestSharedHealthSparesMostProbes(t *testing.T) {
 	probes := func(opts ...client.Option) (n int) {
 		simulateWith(t, fake.Config{Register: fake.RegisterWatch}, func(r *rig) {
-			r.watchers(60, opts...)
+			r.watchers(150, opts...)
 			before := r.cluster.Calls(fake.Probe)
 			time.Sleep(30 * time.Second)
 			n = r.cluster.Calls(fake.Probe) - before

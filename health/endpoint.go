@@ -46,6 +46,7 @@ func (e *endpoint) collect() {
 	m.wanted, m.answered = evidence.Latest(m.wanted, facts.Wanted), evidence.Latest(m.answered, m.proven)
 	m.Latency, m.patience = e.evidence.Latency(), e.evidence.Patience(rpc.SmallRead)
 	m.Revision, m.streams = max(m.Revision, facts.Revision), facts.Streams
+	m.delivered, m.carried = facts.Delivered, facts.Carried
 	if e.conn != nil {
 		m.flow = e.conn.link.Flow()
 	}

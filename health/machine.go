@@ -15,6 +15,8 @@ type machine struct {
 
 	// idleInterval, if set, is how often members are probed with no other cause.
 	idleInterval time.Duration
+	// sharesProbes makes those for streams cheap enough never to slow down.
+	sharesProbes bool
 	// jitter spreads a wait, so that many clients do not probe in step.
 	jitter func(time.Duration) time.Duration
 
@@ -23,6 +25,10 @@ type machine struct {
 	leader  uint64
 	// leaderUnsure is when the leader last became uncertain; zero if it is known.
 	leaderUnsure time.Time
+
+	// revision is the highest in any reply, which was first noticed at advanced.
+	revision int64
+	advanced time.Time
 
 	started time.Time
 	quorum  Quorum
@@ -71,6 +77,8 @@ type member struct {
 	learner    bool
 	leaderless bool
 	streams    int
+	// delivered is when one of those last had events, and carried when the last one began.
+	delivered, carried time.Time
 	// patience is how long a small read may take before it is overdue.
 	patience time.Duration
 

@@ -46,7 +46,7 @@ type Monitor struct {
 func NewMonitor(cluster *evidence.Cluster, cfg evidence.MonitorConfig, group *Group, onChange func(Snapshot)) *Monitor {
 	m := &Monitor{onChange: onChange, cluster: cluster, group: group, machine: newMachine(time.Now()), endpoints: map[*member]*endpoint{}}
 	m.ctx, m.cancel = context.WithCancel(context.Background())
-	m.machine.idleInterval = cfg.IdleInterval
+	m.machine.idleInterval, m.machine.sharesProbes = cfg.IdleInterval, group != nil
 	m.machine.cluster = clusterChoice{id: cfg.ClusterID, decided: cfg.ClusterID != 0, pinned: cfg.ClusterID != 0}
 	m.machine.jitter = func(d time.Duration) time.Duration { return backoff.Jitter(d, 0.25) }
 	m.timer = wait.Timer(m.tick)
@@ -182,6 +182,7 @@ func (m *Monitor) collect(now time.Time) {
 		m.queueing = backoff.Decaying{Value: queueing, Set: now}
 	}
 	m.machine.queueing, m.machine.lagging = m.queueing.At(now, timing.LoadHalfLife), load.Lagging(now)
+	m.machine.sawRevision(now, m.cluster.Revision())
 	for _, e := range m.endpoints {
 		e.collect()
 	}
@@ -190,6 +191,7 @@ func (m *Monitor) collect(now time.Time) {
 // publish reports whether a proof has come in meanwhile that changes a verdict.
 func (m *Monitor) publish() (missedProof bool) {
 	lastDoubt := m.machine.lastDoubt()
+	m.cluster.AwaitRevision(m.machine.awaitedRevision(time.Now()))
 	for member, e := range m.endpoints {
 		v := evidence.Verdict{MemberID: member.ID, ClusterID: member.ClusterID, Proxy: member.Proxy, Healthy: member.State == Healthy, Avoided: member.avoided()}
 		if m.started {

@@ -62,6 +62,10 @@ func (s *sim) play(t *testing.T, line string) {
 		for _, name := range args[:len(args)-1] {
 			s.node(name).roundTrip = duration()
 		}
+	case "stream":
+		for _, name := range args {
+			s.node(name).streams, s.node(name).carried = 1, s.now
+		}
 	case "elect":
 		s.elect(s.node(rest))
 	case "expect":
@@ -111,8 +115,6 @@ func (n *node) apply(verb string) bool {
 		n.advertised = true
 	case "forget": // the endpoint is replaced by a new one
 		*n.member = member{Endpoint: n.name}
-	case "stream":
-		n.streams++
 	case "heal":
 		n.down, n.frozen, n.isolated, n.defragmenting, n.learner, n.roundTrip = false, false, false, false, false, time.Millisecond
 		n.blackholed, n.readsHang = false, false

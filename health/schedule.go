@@ -204,9 +204,8 @@ func (c *machine) unusedDue(now time.Time, p *probeTrack) bool {
 // wantsProof says whether a healthy member is to be probed: on request, for the
 // sake of its streams, or as the peer of one in doubt.
 func (c *machine) wantsProof(now time.Time, m *member) bool {
-	olderThan := func(interval time.Duration) bool { return c.reached(now, m.proven.Add(interval)) }
-	due := m.streams > 0 && olderThan(timing.StreamProbe) || c.idleInterval > 0 && olderThan(c.idleInterval)
-	if due || m.proven.Before(m.wanted) {
+	idle := c.idleInterval > 0 && c.reached(now, m.proven.Add(c.idleInterval))
+	if idle || c.streamProbeDue(now, m) || m.proven.Before(m.wanted) {
 		return true
 	}
 	for _, other := range c.members {

@@ -38,7 +38,13 @@ func (p *watchProtocol) reply(resp *pb.WatchResponse) (progress bool, err error)
 	}
 	queued := len(p.toCaller)
 	err = p.watchSet.reply(resp)
-	return len(p.toCaller) > queued && len(resp.GetEvents()) > 0, err
+	progress = len(p.toCaller) > queued && len(resp.GetEvents()) > 0
+	if progress {
+		p.active = p.quietSince
+		p.attempt.conn.Delivered(p.active)
+		p.rhythm.event(p.active, revision, p.attempt.link)
+	}
+	return progress, err
 }
 
 func (p *watchProtocol) testStream(now time.Time, a *attempt, v *pool.View) (wake time.Time, move string) {

@@ -25,6 +25,10 @@ type watchProtocol struct {
 
 	refreshAt, retryAt, returnAt time.Time
 	streamTest
+	rhythm rhythm
+	// attempt is the present one, and active when it began or last had events.
+	attempt *attempt
+	active  time.Time
 
 	// The rest belongs to the goroutine that reads the attempt.
 	historyChecked bool
@@ -49,15 +53,27 @@ func (p *watchProtocol) begin(a *attempt) {
 	p.restart(traits)
 	p.refreshAt, p.returnAt = time.Now().Add(timing.CursorRefresh), time.Time{}
 	p.historyChecked, p.loginFailure = false, nil
+	p.attempt, p.active = a, time.Now()
+	p.rhythm.begin()
 	p.streamTest = streamTest{quietSince: time.Now(), failures: p.failures}
 }
 
-func (p *watchProtocol) wantsCheck() bool { return p.progress.owed > 0 && p.retryAt.IsZero() }
+func (p *watchProtocol) wantsCheck() bool {
+	return p.progress.owed > 0 && p.retryAt.IsZero() || !p.rhythm.timed && p.rhythm.busy()
+}
 
 func (p *watchProtocol) check(now time.Time, a *attempt, v *pool.View) (wake time.Time, move string) {
 	if !now.Before(p.refreshAt) {
 		p.refreshCursors()
 		p.refreshAt = now.Add(timing.CursorRefresh)
+		if now.Sub(p.active) >= timing.CursorRefresh {
+			p.refreshAt = now.Add(timing.QuietCursorRefresh)
+		}
+	}
+	rhythmAt, behind := p.rhythm.check(now, p.stream, a, len(p.watches))
+	if behind {
+		a.avoid = true
+		return now, "it fell silent, and its member answers later than another"
 	}
 	if due(now, &p.retryAt, p.progress.owed > 0, timing.ProgressRetry) {
 		p.retryProgress()
@@ -70,7 +86,7 @@ func (p *watchProtocol) check(now time.Time, a *attempt, v *pool.View) (wake tim
 	if due(now, &p.returnAt, v.Quorum == health.Proven && steady != nil && steady != a.conn, backoff.Jitter(timing.StreamReturn, 0.6)) {
 		return now, "spreading streams over the members"
 	}
-	return earliest(p.refreshAt, p.retryAt, p.returnAt, testAt), ""
+	return earliest(p.refreshAt, p.retryAt, p.returnAt, testAt, rhythmAt), ""
 }
 
 // due runs a timer for as long as condition holds, and reports each time that it fires.

@@ -22,12 +22,13 @@ type caller struct {
 	// layers is the first.
 	layers                   unary.Sender
 	retryBudget, hedgeBudget budget
-	// timers holds stopped *overdueTimer values.
-	timers sync.Pool
+	// timers holds stopped *overdueTimer values, and calls *call values that have ended.
+	timers, calls sync.Pool
 }
 
 func newCaller(ch *channel.Channel, cfg Config) *caller {
 	c := &caller{Channel: ch, cfg: cfg}
+	c.calls.New = func() any { return new(call) }
 	c.retryBudget.fill(firstRetries, maxRetries)
 	c.hedgeBudget.fill(maxHedgeBudget, maxHedgeBudget)
 	return c
@@ -42,18 +43,19 @@ type call struct {
 }
 
 func (c *caller) begin(ctx context.Context, method string, req, reply any, invoker grpc.UnaryInvoker, opts []grpc.CallOption) *call {
-	call := &call{Ctx: ctx, Message: req, Reply: reply, Plan: rpc.PlanFor(method, req), Invoker: invoker, Opts: opts, recording: recordingFor(ctx)}
-	if call.recording != nil {
-		call.Attempts = call.recording
+	begun, _ := c.calls.Get().(*call)
+	*begun = call{Ctx: ctx, Message: req, Reply: reply, Plan: rpc.PlanFor(method, req), Invoker: invoker, Opts: opts, recording: recordingFor(ctx)}
+	if begun.recording != nil {
+		begun.Attempts = begun.recording
 	}
 	c.retryBudget.earn(1)
-	if call.Plan.Kind == rpc.Read {
-		c.hedgeBudget.earn(hedgeCost(call.Plan.Class) / smallHedgeCost)
+	if begun.Plan.Kind == rpc.Read {
+		c.hedgeBudget.earn(hedgeCost(begun.Plan.Class) / smallHedgeCost)
 	}
 	if c.cfg.Observer != nil {
-		call.began = time.Now()
+		begun.began = time.Now()
 	}
-	return call
+	return begun
 }
 
 func (c *caller) Send(r *unary.Request) unary.Result {
@@ -68,6 +70,7 @@ func (c *caller) Send(r *unary.Request) unary.Result {
 
 // conclude records the call, and words a write's error so that it tells the outcome.
 func (c *caller) conclude(call *call, result unary.Result) error {
+	defer c.recycle(call)
 	method, err, outcome := call.Plan.Method.Name, result.Err, result.Outcome()
 	if call.recording != nil {
 		call.recording.finish(Record{Method: method, Outcome: outcome, Cluster: c.Pool.View().Clone()})
@@ -88,4 +91,9 @@ func (c *caller) conclude(call *call, result unary.Result) error {
 		return err
 	}
 	return rpc.Stamp(err, outcome)
+}
+
+func (c *caller) recycle(ended *call) {
+	*ended = call{}
+	c.calls.Put(ended)
 }

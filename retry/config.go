@@ -26,8 +26,9 @@ type Config struct {
 	// MonotonicReads keeps serializable reads from going back behind a revision that
 	// the connection has seen.
 	MonotonicReads bool
-	// BatchReads sends single-key Gets that are waiting together as one read-only Txn.
-	BatchReads bool
+	// BatchReads lets reads that are waiting share a request, and BatchWrites Puts and Deletes.
+	// See the options of package client.
+	BatchReads, BatchWrites bool
 	// ReceiptPrefix, if set, makes key-value writes exactly-once, with receipts stored under it.
 	ReceiptPrefix string
 	// Observer, if set, receives each [Event]. It is called concurrently, and must not block.

@@ -39,8 +39,8 @@ func withLayers(next unary.Sender, ch *channel.Channel, cfg Config) unary.Sender
 	if cfg.ReceiptPrefix != "" {
 		next = receipt.Over(next, ch, cfg.ReceiptPrefix, cfg.MaxAttempts)
 	}
-	if cfg.BatchReads {
-		next = batch.Over(next)
+	if cfg.BatchReads || cfg.BatchWrites {
+		next = batch.Over(next, ch.Pool, batch.Config{Reads: cfg.BatchReads, Writes: cfg.BatchWrites})
 	}
 	if cfg.MonotonicReads {
 		next = monotonic.Over(next, ch.Pool)

@@ -41,6 +41,9 @@ func (c *caller) run(given *unary.Request, resend rpc.Resend) (result unary.Resu
 	r.caller, r.Request, r.resend, r.avoid = c, given, resend, given.Avoid
 	for waitingSince := r.WaitingSince; ; {
 		conn, err := r.choose(waitingSince)
+		if err == nil && r.Gate != nil && !r.Gate.Sending() {
+			err = unary.ErrWithdrawn
+		}
 		if err != nil {
 			result.Err = err
 			return result
@@ -52,6 +55,9 @@ func (c *caller) run(given *unary.Request, resend rpc.Resend) (result unary.Resu
 			return result
 		}
 		result.Doubtful = result.Doubtful || end.rule.Outcome == Unknown
+		if r.Gate != nil && end.rule.Outcome == NotApplied {
+			r.Gate.Refused()
+		}
 		result.Err = r.prepareRepeat(end)
 		if result.Err != nil {
 			return result

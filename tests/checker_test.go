@@ -8,7 +8,11 @@ import (
 	"math/rand/v2"
 	"os"
 	"path/filepath"
+	"regexp"
+	"slices"
+	"strings"
 	"sync"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -19,6 +23,7 @@ import (
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"go.uber.org/zap"
 	"google.golang.org/grpc"
+	"google.golang.org/grpc/stats"
 	"google.golang.org/protobuf/proto"
 
 	"github.com/outrigger/outrigger/balancer"
@@ -32,6 +37,7 @@ import (
 
 var (
 	longRun     = flag.Duration("long", 0, "run the checker for this long, over all configurations")
+	checkerOnly = flag.String("only", "", "keep a long run to the configurations whose names start with this")
 	checkerSeed = flag.Uint64("seed", 0, "the checker's first seed; random if 0")
 )
 
@@ -40,9 +46,11 @@ type configuration struct {
 	opts []client.Option
 	// proxied clients know only etcd's gRPC proxy.
 	proxied bool
+	// batched clients batch reads and writes, and have the callers for it.
+	batched bool
 }
 
-// configurations lists what the checker runs over. A short run takes the first three.
+// configurations lists what the checker runs over. A short run takes the first five.
 func configurations() []configuration {
 	exactlyOnce := client.WithExactlyOnceWrites("receipts")
 	return []configuration{
@@ -50,7 +58,9 @@ func configurations() []configuration {
 		{name: "exactly-once", opts: []client.Option{exactlyOnce}},
 		// The proxy itself can send a plain write twice.
 		{name: "grpc-proxy", opts: []client.Option{exactlyOnce}, proxied: true},
-		{name: "batching", opts: []client.Option{client.WithReadBatching(), client.WithSharedHealth(new(health.Group))}},
+		{name: "batched", batched: true},
+		{name: "batched-exactly-once", opts: []client.Option{exactlyOnce}, batched: true},
+		{name: "shared-health", opts: []client.Option{client.WithSharedHealth(new(health.Group))}},
 		{name: "round-robin", opts: []client.Option{client.WithPolicy(balancer.RoundRobin())}},
 		{name: "leader-only", opts: []client.Option{client.WithPolicy(balancer.LeaderOnly())}},
 		{name: "least-latency", opts: []client.Option{client.WithPolicy(balancer.LeastLatency())}},
@@ -75,6 +85,17 @@ func checkRound(t *testing.T, cfg configuration, run checker.Config) {
 	c := startCluster(t, members)
 	run.Dir = filepath.Join(os.TempDir(), fmt.Sprint("outrigger-check-", run.Seed))
 	run.Connect = func() (*clientv3.Client, error) { return client.New(checkerConfig(c), cfg.opts...) }
+	if cfg.batched {
+		var share batchShare
+		defer func() {
+			t.Logf("%d of %d requests held several operations", share.several.Load(), share.requests.Load())
+		}()
+		run.Crowd, run.Connect = 16, func() (*clientv3.Client, error) {
+			counted := checkerConfig(c)
+			counted.DialOptions = []grpc.DialOption{grpc.WithStatsHandler(&share)}
+			return client.New(counted, append(cfg.opts, client.WithReadBatching(), client.WithWriteBatching())...)
+		}
+	}
 	if cfg.proxied {
 		url, reset, err := c.Relay(must(c.StartGRPCProxy(t.Context())))
 		require.NoError(t, err)
@@ -88,6 +109,31 @@ func checkRound(t *testing.T, cfg configuration, run checker.Config) {
 	require.NoError(t, err)
 }
 
+var crowdKey = regexp.MustCompile(checker.CrowdName + `\d+`)
+
+// batchShare counts the key-value requests that are sent, and those with several of the crowd's operations.
+type batchShare struct {
+	wiretap
+	requests, several atomic.Int64
+}
+
+func (b *batchShare) HandleRPC(_ context.Context, s stats.RPCStats) {
+	out, ok := s.(*stats.OutPayload)
+	if !ok {
+		return
+	}
+	switch out.Payload.(type) {
+	case *pb.RangeRequest, *pb.PutRequest, *pb.DeleteRangeRequest:
+		b.requests.Add(1)
+	case *pb.TxnRequest:
+		b.requests.Add(1)
+		keys := crowdKey.FindAllString(string(must(proto.Marshal(out.Payload.(proto.Message)))), 3)
+		if len(slices.Compact(keys)) > 1 {
+			b.several.Add(1)
+		}
+	}
+}
+
 func TestHistoriesKeepEveryGuarantee(t *testing.T) {
 	t.Parallel()
 	seed := *checkerSeed
@@ -96,7 +142,7 @@ func TestHistoriesKeepEveryGuarantee(t *testing.T) {
 	}
 	all := configurations()
 	if *longRun == 0 {
-		for i, cfg := range all[:3] {
+		for i, cfg := range all[:5] {
 			t.Run(cfg.name, func(t *testing.T) {
 				t.Parallel()
 				checkRound(t, cfg, checker.Config{Seed: seed + uint64(i), Faults: 4})
@@ -104,6 +150,8 @@ func TestHistoriesKeepEveryGuarantee(t *testing.T) {
 		}
 		return
 	}
+	all = slices.DeleteFunc(all, func(cfg configuration) bool { return !strings.HasPrefix(cfg.name, *checkerOnly) })
+	require.NotEmpty(t, all)
 	var clockFile string
 	if clock.Skewable() {
 		clockFile = filepath.Join(t.TempDir(), "clock")

@@ -137,7 +137,9 @@ func TestWritesFindALeaderThatHasForgottenTheToken(t *testing.T) {
 	write(t, cli, "app/k", 30)
 	restarted := must(c.Follower(t.Context()))
 	require.NoError(t, errors.Join(restarted.Stop(t.Context()), restarted.Restart(t.Context()), c.WaitHealthy(t.Context())))
-	eventually(t, "it has refused the token", func() bool { return handled(t, "Status", "Unauthenticated", restarted) > 0 })
+	eventually(t, "it has refused the token", func() bool {
+		return handled(t, "Status", "Unauthenticated", restarted)+handled(t, "Range", "Unauthenticated", restarted) > 0
+	})
 	awaitState(t, cli, restarted, health.Healthy)
 	write(t, cli, "app/k", 30)
 	require.NoError(t, c.MoveLeader(t.Context(), restarted))

@@ -324,7 +324,8 @@ func (tr *transcript) endings() {
 	expired, cancel := context.WithTimeout(live, 0)
 	defer cancel()
 	for i, ctx := range []context.Context{cancelled, expired, live} {
-		if tr.ctx = ctx; i == 2 {
+		tr.ctx = ctx
+		if i == 2 {
 			tr.call("Close")
 		}
 		tr.call("Get", "a")

@@ -1,256 +1,220 @@
-// Package batch sends Gets that are waiting as one read-only Txn.
+// Package batch lets calls that are waiting share a request: small reads as one read-only Txn,
+// identical reads as one read, and Puts or Deletes of distinct keys as one Txn.
+//
+// A call joins only a batch that has not left, so it takes effect after it began.
 package batch
 
 import (
-	"bytes"
 	"context"
-	"maps"
-	"slices"
-	"sync"
-	"sync/atomic"
 	"time"
 
+	"google.golang.org/grpc/metadata"
+	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/proto"
 
 	"github.com/outrigger/outrigger/internal/channel"
-	"github.com/outrigger/outrigger/internal/rpc"
-	"github.com/outrigger/outrigger/internal/timing"
+	"github.com/outrigger/outrigger/internal/evidence"
 	"github.com/outrigger/outrigger/internal/unary"
 
+	"runtime"
+
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
-	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
-	"google.golang.org/grpc"
-	"google.golang.org/grpc/metadata"
-	"google.golang.org/grpc/status"
 )
 
-const (
-	// maxInFlight is how many requests may be in flight before Gets wait for others.
-	// After a batch of crowdedBatch Gets it is one: fewer, fuller batches then cost less.
-	maxInFlight  = 2
-	crowdedBatch = 12
-	// maxBatchGets is etcd's default --max-txn-ops.
-	maxBatchGets = 128
-	maxBatchKey  = 1 << 10
-	// maxBatchBytes bounds a batch's reply, going by the size of recent values. Large
-	// values gain nothing from sharing.
-	maxBatchBytes = 256 << 10
-	minBatchGets  = 8
-)
-
-// batcher lets a Get join only a batch that has not left, so its answer is read after it began, and stays linearizable.
-type batcher struct {
-	next unary.Sender
-	// valueSize is a running estimate that rises at once and falls slowly.
-	valueSize atomic.Int64
-	// consulted is what the last batch's context was asked for.
-	consulted atomic.Pointer[[]any]
-
-	// mu guards the fields below, and the open batch.
-	mu       sync.Mutex
-	inFlight int
-	open     *batch
-	// crowded is whether the last batch was large.
-	crowded bool
-	// serverLimit is lowered when the server refuses a batch for its length.
-	serverLimit int
-}
-
-// batch is sent by the first of its callers, on that one's goroutine and deadline.
-// If that fails in any way, each caller sends its own Get and gets its own error.
+// batch is the calls that share one request. The request is sent on a goroutine of its
+// own, and ends only when all the callers have gone.
 type batch struct {
-	metadata     metadata.MD
-	withoutLogin bool
-	opened       time.Time
-	gets         []*pb.RequestOp
-	// leave is closed when the batch takes no more Gets, and done when reply is final.
+	lane *lane
+	// template is the first caller's request, which speaks for all in what the lane's key holds.
+	template unary.Request
+	metadata metadata.MD
+	opened   time.Time
+	// leave is closed when the batch takes no more calls, and done when the fields after it are final.
 	leave, done chan struct{}
-	reply       *pb.TxnResponse
-	consulted   []any
-	// waiting counts the callers that have yet to take their answer or give up.
-	waiting atomic.Int32
+	result      unary.Result
+	reply       proto.Message
+	// consulted is what the request's context was asked for.
+	consulted []any
+
+	// The rest is guarded by the batcher's lock.
+	members []*member
+	// ops counts the operations that the members have brought, and bytes their size.
+	ops, bytes int
+	// keys has the keys that are written, or for a read that of a Get, with its member.
+	keys map[string]*member
+	// present counts the callers that have yet to take their answer or give up.
+	present int
+	cancel  context.CancelFunc
+	// sent counts the attempts that are not known to have been refused.
+	sent int
+	// withdrawn is set if a caller has been told that its write was not applied, while the request still holds it.
+	withdrawn bool
+	// retrying counts the callers that have yet to try alone after a failure, and ownFailure is whether one has failed too.
+	retrying   int
+	ownFailure bool
 }
 
-// Over returns the layer.
-func Over(next unary.Sender) unary.Sender {
-	b := &batcher{next: next, serverLimit: maxBatchGets}
-	b.consulted.Store(new([]any))
-	return b
+// member is one call in a batch.
+type member struct {
+	ctx context.Context
+	// ops are copies, since a caller that gives up may reuse its request.
+	ops      []*pb.RequestOp
+	attempts unary.AttemptLog
+	deadline time.Time
+	// same is the member whose identical read answers this one too, and shared marks both.
+	same   *member
+	shared bool
+	// first is the index of its first operation in the request.
+	first int
+	gone  bool
 }
 
-func (b *batcher) hasRoom() bool { return b.inFlight == 0 || b.inFlight < maxInFlight && !b.crowded }
-
-func (b *batcher) limit() int {
-	return min(b.serverLimit, maxBatchBytes/max(int(b.valueSize.Load()), 1))
-}
-
-func (b *batcher) Send(r *unary.Request) unary.Result {
-	req, isGet := r.Message.(*pb.RangeRequest)
-	resp, typed := r.Reply.(*pb.RangeResponse)
-	if !isGet || !typed || !batchable(r, req) {
-		return b.next.Send(r)
+// run waits for others to join, and sends the batch.
+func (b *batch) run(wait time.Duration) {
+	l := b.lane
+	defer close(b.done)
+	if wait == 0 {
+		runtime.Gosched() // lets in the callers that are ready to run, and costs an idle client nothing
+	} else {
+		timer := time.NewTimer(wait)
+		select {
+		case <-b.leave:
+		case <-timer.C:
+		}
+		timer.Stop()
 	}
-	return b.get(r, req, resp)
-}
-
-func (b *batcher) get(r *unary.Request, req *pb.RangeRequest, resp *pb.RangeResponse) unary.Result {
-	md, _ := metadata.FromOutgoingContext(r.Ctx)
-	withoutLogin := channel.IsWithoutLogin(r.Ctx)
-	identified := holdsAny(r.Ctx, *b.consulted.Load())
-	b.mu.Lock()
-	joined, limit := b.open, b.limit()
-	alone := b.hasRoom() || limit < min(minBatchGets, b.serverLimit)
-	if joined != nil {
-		alone = joined.withoutLogin != withoutLogin || !maps.EqualFunc(md, joined.metadata, slices.Equal)
-	}
-	if alone || limit < 2 || identified {
-		b.inFlight++
-		b.mu.Unlock()
-		defer b.finished()
-		return b.alone(r, resp)
-	}
-	if joined == nil {
-		joined = &batch{metadata: md, withoutLogin: withoutLogin, opened: time.Now(), leave: make(chan struct{}), done: make(chan struct{})}
-		b.open = joined
-	}
-	place := len(joined.gets)
-	// A caller that gives up may reuse its request while the batch is still to be sent.
-	joined.gets = append(joined.gets, rpc.RangeOp(&pb.RangeRequest{Key: bytes.Clone(req.GetKey()), KeysOnly: req.GetKeysOnly(), CountOnly: req.GetCountOnly()}))
-	joined.waiting.Add(1)
-	if len(joined.gets) >= limit {
-		b.dispatch()
-	}
-	b.mu.Unlock()
-
-	if place == 0 {
-		b.send(r, joined)
-	}
-	if err := b.await(r.Ctx, joined); err != nil {
-		return unary.Result{Err: err}
-	}
-	if joined.reply == nil || holdsAny(r.Ctx, joined.consulted) {
-		own := *r
-		own.WaitingSince = joined.opened
-		return b.alone(&own, resp)
-	}
-	rpc.Unwrap(resp, joined.reply.GetResponses()[place], proto.CloneOf(joined.reply.GetHeader()))
-	return unary.Result{}
-}
-
-// await frees the batch's place in flight only for its last caller. The others have had the time to
-// come back with their next Gets by then, which makes the next batch fuller.
-func (b *batcher) await(ctx context.Context, joined *batch) (err error) {
-	select {
-	case <-joined.done:
-	case <-ctx.Done():
-		err = status.FromContextError(ctx.Err()).Err()
-	}
-	if joined.waiting.Add(-1) == 0 {
-		b.finished()
-	}
-	return err
-}
-
-// batchable is true of a linearizable Get of one key's present value, whose caller asks
-// nothing of the gRPC call itself.
-func batchable(r *unary.Request, get *pb.RangeRequest) bool {
-	oneKey := len(get.GetKey()) > 0 && len(get.GetKey()) <= maxBatchKey && len(get.GetRangeEnd()) == 0
-	present := get.GetSortOrder() == 0 && get.GetSortTarget() == 0 &&
-		get.GetRevision()|get.GetMinModRevision()|get.GetMaxModRevision()|get.GetMinCreateRevision()|get.GetMaxCreateRevision() == 0
-	linearizable := r.Plan.Method.Name == pb.KV_Range_FullMethodName && !get.GetSerializable()
-	impersonal := r.Attempts == nil && !slices.ContainsFunc(r.Opts, personal)
-	return oneKey && present && linearizable && impersonal
-}
-
-func personal(opt grpc.CallOption) bool {
-	switch opt.(type) {
-	case grpc.PerRPCCredsCallOption, grpc.AuthorityOverrideCallOption:
-		return true
-	}
-	return rpc.ReportsBack(opt)
-}
-
-func (b *batcher) alone(r *unary.Request, resp *pb.RangeResponse) unary.Result {
-	result := b.next.Send(r)
-	b.measure(resp)
-	return result
-}
-
-func (b *batcher) measure(resp *pb.RangeResponse) {
-	var size int64
-	for _, kv := range resp.GetKvs() {
-		size += int64(len(kv.GetValue()))
-	}
-	if estimate := b.valueSize.Load(); size != estimate {
-		b.valueSize.Store(max(size, estimate-estimate/64-1))
-	}
-}
-
-// dispatch lets the open batch go. It runs under b.mu.
-func (b *batcher) dispatch() {
-	close(b.open.leave)
-	b.open, b.crowded = nil, len(b.open.gets) >= crowdedBatch
-	b.inFlight++
-}
-
-func (b *batcher) finished() {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	b.inFlight--
-	if b.open != nil && b.hasRoom() {
-		b.dispatch()
-	}
-}
-
-func (b *batcher) send(r *unary.Request, own *batch) {
-	timer := time.NewTimer(timing.MaxBatchWait)
-	defer timer.Stop()
-	select {
-	case <-own.leave:
-	case <-timer.C:
-	case <-r.Ctx.Done():
-	}
-	b.mu.Lock()
-	if b.open == own {
-		b.dispatch()
-	}
-	b.mu.Unlock()
-	defer close(own.done)
-
-	reply := &pb.TxnResponse{}
-	shared := r.Aside(pb.KV_Txn_FullMethodName, &pb.TxnRequest{Success: own.gets}, reply)
-	anonymous := &anonymousContext{Context: context.Background()}
-	ctx, cancel := own.context(anonymous, r.Ctx)
-	defer cancel()
-	shared.Ctx = ctx
-	err := b.next.Send(shared).Err
-	own.consulted = anonymous.consulted()
-	b.consulted.Store(new(own.consulted))
-	if rpc.Is(err, rpctypes.ErrGRPCTooManyOps) {
-		b.mu.Lock()
-		defer b.mu.Unlock()
-		b.serverLimit = min(b.serverLimit, len(own.gets)/2)
-	}
-	if err == nil && len(reply.GetResponses()) == len(own.gets) {
-		own.reply = reply
-		for _, r := range reply.GetResponses() {
-			b.measure(r.GetResponseRange())
+	for {
+		anonymous := &anonymousContext{Context: context.Background()}
+		request, cancel := b.build(anonymous)
+		if request == nil {
+			return
+		}
+		if l.kind.writes() && !b.mayWrite(request, anonymous) {
+			cancel()
+			b.result = unary.Result{Err: errPersonal}
+			return
+		}
+		sent := time.Now()
+		b.result = l.next.Send(request)
+		cancel()
+		if b.result.Err != unary.ErrWithdrawn {
+			b.consulted = anonymous.consulted()
+			l.learn(b, request, time.Since(sent))
+			return
 		}
 	}
 }
 
-// context adds to base what the batch's callers have in common, and ends with the sender's.
-func (b *batch) context(base, sender context.Context) (context.Context, context.CancelFunc) {
+// build closes the batch, and returns the request for the callers that are still there, or nil if none is.
+func (b *batch) build(base context.Context) (*unary.Request, context.CancelFunc) {
+	l := b.lane
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if l.open == b {
+		l.dispatch()
+	}
+	if b.present == 0 {
+		return nil, nil
+	}
+	var ops []*pb.RequestOp
+	var logs attemptLogs
+	var deadline time.Time
+	bounded := true
+	for _, m := range b.members {
+		if m.same != nil {
+			m.first = m.same.first
+		} else if !m.gone || m.shared {
+			m.first, ops = len(ops), append(ops, m.ops...)
+		}
+		if !m.gone {
+			bounded, deadline = bounded && !m.deadline.IsZero(), evidence.Latest(deadline, m.deadline)
+		}
+		if !m.gone && m.attempts != nil {
+			logs = append(logs, m.attempts)
+		}
+	}
+	method, message := pb.KV_Txn_FullMethodName, any(&pb.TxnRequest{Success: ops})
+	b.reply = &pb.TxnResponse{}
+	if l.kind == identical {
+		method, message = b.template.Plan.Method.Name, b.template.Message
+		b.reply = newReplyFor(message)
+	}
+	request := b.template.Aside(method, message, b.reply)
+	request.WaitingSince = b.opened
+	if logs != nil {
+		request.Attempts = logs
+	}
+	if l.kind.writes() {
+		request.Gate = b
+	}
 	ctx := metadata.NewOutgoingContext(base, b.metadata)
-	if b.withoutLogin {
+	if l.withoutLogin {
 		ctx = channel.WithoutLogin(ctx)
 	}
-	var cancel context.CancelFunc
-	if deadline, ok := sender.Deadline(); ok {
-		ctx, cancel = context.WithDeadline(ctx, deadline)
+	if bounded {
+		request.Ctx, b.cancel = context.WithDeadline(ctx, deadline)
 	} else {
-		ctx, cancel = context.WithCancel(ctx)
+		request.Ctx, b.cancel = context.WithCancel(ctx)
 	}
-	stop := context.AfterFunc(sender, cancel)
-	return ctx, func() { stop(); cancel() }
+	b.withdrawn = false
+	return request, b.cancel
+}
+
+// Sending implements [unary.Gate].
+func (b *batch) Sending() bool {
+	b.lane.mu.Lock()
+	defer b.lane.mu.Unlock()
+	if !b.withdrawn {
+		b.sent++
+	}
+	return !b.withdrawn
+}
+
+// Refused implements [unary.Gate].
+func (b *batch) Refused() {
+	b.lane.mu.Lock()
+	defer b.lane.mu.Unlock()
+	b.sent--
+}
+
+// await returns a result with an error if the caller has given up.
+func (b *batch) await(ctx context.Context, m *member) (result unary.Result) {
+	select {
+	case <-b.done:
+	case <-ctx.Done():
+		result.Err = status.FromContextError(ctx.Err()).Err()
+	}
+	l := b.lane
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if result.Err != nil {
+		m.gone, result.Doubtful = true, b.sent > 0 || !l.kind.writes() && l.open != b
+		b.withdrawn = b.withdrawn || b.sent == 0
+	}
+	b.present--
+	if l.open != b {
+		l.callers--
+	}
+	if b.present > 0 {
+		return result
+	}
+	// Only the last caller frees the batch's place in flight. The others have had the time
+	// to come back with their next calls by then, which makes the next batch fuller.
+	if l.open == b {
+		l.dispatch()
+	}
+	if b.cancel != nil {
+		b.cancel()
+	}
+	l.finished()
+	return result
+}
+
+// attemptLogs tells each caller that keeps a record.
+type attemptLogs []unary.AttemptLog
+
+func (logs attemptLogs) Add(endpoint string, hedge bool, err error) {
+	for _, log := range logs {
+		log.Add(endpoint, hedge, err)
+	}
 }

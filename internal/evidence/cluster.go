@@ -21,6 +21,8 @@ type Cluster struct {
 	epoch    time.Time
 	id, term atomic.Uint64
 	revision atomic.Int64
+	// awaited is a revision whose reaching is news, or 0.
+	awaited atomic.Int64
 	// denied is set once a probe has been denied its key, and readable is one that the user was allowed.
 	denied   atomic.Bool
 	readable atomic.Pointer[[]byte]
@@ -54,6 +56,14 @@ func (c *Cluster) accept(h *pb.ResponseHeader) bool {
 		storeMax(&c.revision, h.GetRevision())
 	}
 	return true
+}
+
+// AwaitRevision asks for a review at the first reply with the given revision or a later one. 0 asks for none.
+func (c *Cluster) AwaitRevision(revision int64) { c.awaited.Store(revision) }
+
+func (c *Cluster) passesAwaited(revision int64) bool {
+	awaited := c.awaited.Load()
+	return awaited != 0 && revision >= awaited && c.awaited.CompareAndSwap(awaited, 0)
 }
 
 // Revision returns the highest revision in any reply so far.

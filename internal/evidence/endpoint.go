@@ -17,9 +17,9 @@ type Endpoint struct {
 	cluster *Cluster
 
 	// These are the [Facts].
-	proven, readProven, wanted instant
-	revision, streams          atomic.Int64
-	latency                    [rpc.Classes]Latency
+	proven, readProven, wanted, delivered, carried instant
+	revision, streams                              atomic.Int64
+	latency                                        [rpc.Classes]Latency
 
 	// These are the [Verdict]. awaited is an offset from the epoch, or notAwaited.
 	memberID, clusterID atomic.Uint64
@@ -63,6 +63,9 @@ func (e *Endpoint) Heard(h *pb.ResponseHeader, provesQuorum bool) bool {
 	}
 	if cluster != 0 {
 		storeMax(&e.revision, h.GetRevision())
+		if e.cluster.passesAwaited(h.GetRevision()) {
+			e.Review()
+		}
 	}
 	return true
 }
@@ -91,9 +94,13 @@ func (e *Endpoint) Verified(since time.Time) <-chan struct{} {
 	}
 }
 
-// Carry announces a stream, whose silence proves nothing. The member is probed about
-// twice a second until release is called, once.
+// Delivered reports events on a stream, which show that the member applies writes.
+func (e *Endpoint) Delivered(now time.Time) { e.delivered.raise(e.cluster.epoch, now) }
+
+// Carry announces a stream, whose silence proves nothing. The member is probed for its
+// sake until release is called, once.
 func (e *Endpoint) Carry() (release func()) {
+	e.carried.raise(e.cluster.epoch, time.Now())
 	e.streams.Add(1)
 	e.Review()
 	return func() {

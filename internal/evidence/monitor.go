@@ -78,6 +78,8 @@ type Facts struct {
 	// Revision is the highest in the replies since the facts were last taken, or 0.
 	Revision int64
 	Streams  int
+	// Delivered is when a stream last had events, and Carried when the last one began.
+	Delivered, Carried time.Time
 }
 
 // Verdict is what an endpoint must know in order to tell news from routine.
@@ -97,7 +99,7 @@ func (e *Endpoint) Facts() Facts {
 	epoch := e.cluster.epoch
 	return Facts{
 		Proven: e.proven.load(epoch), ReadProven: e.readProven.load(epoch), Wanted: e.wanted.load(epoch),
-		Revision: e.revision.Swap(0), Streams: e.Streams(),
+		Revision: e.revision.Swap(0), Streams: e.Streams(), Delivered: e.delivered.load(epoch), Carried: e.carried.load(epoch),
 	}
 }
 

@@ -8,11 +8,13 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/outrigger/outrigger/internal/batch"
 	"github.com/outrigger/outrigger/internal/rpc"
 
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/credentials"
+	"google.golang.org/grpc/encoding"
 	"google.golang.org/grpc/keepalive"
 	"google.golang.org/protobuf/reflect/protoreflect"
 )
@@ -43,10 +45,11 @@ type Proxy struct {
 
 // New returns a proxy over a client from client.New.
 func New(upstream *clientv3.Client, cfg Config) (*Proxy, error) {
-	p := &Proxy{cfg: cfg, upstream: upstream, opts: []grpc.CallOption{grpc.MaxCallRecvMsgSize(math.MaxInt32)}}
+	p := &Proxy{cfg: cfg, upstream: upstream, opts: []grpc.CallOption{grpc.MaxCallRecvMsgSize(math.MaxInt32), batch.ReadOnly{}}}
 	p.serving, p.drain = context.WithCancel(context.Background())
 	p.Server = grpc.NewServer(
 		grpc.Creds(cfg.Credentials),
+		grpc.ForceServerCodecV2(codec{encoding.GetCodecV2("proto")}),
 		grpc.MaxRecvMsgSize(cfg.MaxRequestBytes),
 		grpc.KeepaliveEnforcementPolicy(keepalive.EnforcementPolicy{MinTime: 5 * time.Second, PermitWithoutStream: true}),
 		grpc.ConnectionTimeout(5*time.Second), // even Stop waits for a caller that never shakes hands

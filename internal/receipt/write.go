@@ -42,7 +42,7 @@ func (w *write) run() error {
 		switch done, err := w.try(); {
 		case done:
 			return err
-		case !w.result.Doubtful && rpc.ExceedsLimits(err):
+		case !w.result.Doubtful && rpc.ExceedsLimits(err) && w.request.Gate == nil: // a batch is split instead
 			return errNoRoom
 		case rpc.Is(err, rpctypes.ErrGRPCNoSpace) && !w.result.Repeated && w.slotUnchanged():
 			// A full database takes no receipt, but must take the deletes that free it.

@@ -33,11 +33,23 @@ const (
 
 // The layers above retry, and hooks.
 const (
-	// MaxBatchWait bounds a call's wait for others to share its request, for distant or stuck members.
-	MaxBatchWait = 5 * time.Millisecond
 	// ReceiptTTL is how long receipts outlast their client. It leaves room for three renewals to fail.
 	ReceiptTTL     = time.Minute
 	ReceiptRenewal = ReceiptTTL / 4
 	// EventDelay lets the events for hooks gather, so that a call does not pay for waking a goroutine.
 	EventDelay = 20 * time.Millisecond
+)
+
+// Batching.
+const (
+	// MaxBatchWait bounds a call's wait for others to share its request, for members that are stuck.
+	MaxBatchWait = 5 * time.Millisecond
+	// Distant is the duration of a request beyond which that wait would end before any does.
+	Distant = 4 * MaxBatchWait
+	// QuickestMemory is how long the quickest read stands for what the distance alone costs.
+	QuickestMemory = time.Minute
+	// FirstBatchPause is how long batches are left off after a refusal, which may have been an accident.
+	FirstBatchPause = 10 * time.Second
+	// MaxBatchPause is how seldom a server that keeps refusing them is tried again.
+	MaxBatchPause = time.Hour
 )

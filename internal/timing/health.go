@@ -44,6 +44,13 @@ const (
 	// StreamProbe is how old the proof of a member that carries streams may get. With the
 	// grace, it lets a watch move within a second.
 	StreamProbe = 450 * time.Millisecond
+	// QuietStreamProbe is the same once they have been quiet for QuietStream, and it grows evenly
+	// until then. With the grace and etcd's catching up, a watch moves within 2.5 s.
+	QuietStreamProbe = 2500*time.Millisecond - 2*MinGrace - 2*MinOverdue
+	// QuietStream is long enough for a pause between bursts not to count.
+	QuietStream = 8 * time.Second
+	// BusyStreamProbe is the same while they deliver, which cannot show a member that falls behind by degrees.
+	BusyStreamProbe = 30 * time.Second
 	// RecoveryProbe leaves no room, between two probes, for a stall that would eject the member again.
 	RecoveryProbe = Recovery / 4
 	// StatusProbe paces the questions to a member that proves nothing, whose answer an election can change.

@@ -6,6 +6,15 @@ import "time"
 const (
 	// CursorRefresh is how often the cursors of quiet watches are brought up to date. Compactions are minutes apart.
 	CursorRefresh = 5 * time.Second
+	// QuietCursorRefresh is the same on a stream that is quiet as a whole.
+	QuietCursorRefresh = 3 * CursorRefresh
+	// RhythmSlack is how much longer than its usual gaps a busy stream may be silent before its member is probed.
+	RhythmSlack = MinOverdue / 5
+	// EarlyMove is how long that probe gets before a peer is asked, and the stream moves if that
+	// answers first. With etcd's catching up in rounds of 100 ms, events are then 150 ms late at most.
+	EarlyMove = 2 * RhythmSlack
+	// EarlyMovePerWatch is added for each watch, since moving many is not cheap.
+	EarlyMovePerWatch = 50 * time.Microsecond
 	// ProgressRetry is how long a caller's progress request waits before it is repeated. etcd
 	// drops it while a watcher catches up, which takes rounds of 100 ms.
 	ProgressRetry = 250 * time.Millisecond

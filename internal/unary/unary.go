@@ -4,6 +4,7 @@ package unary
 
 import (
 	"context"
+	"errors"
 	"time"
 
 	"google.golang.org/grpc"
@@ -14,7 +15,7 @@ import (
 
 // Sender sees a request through to its end, over as many attempts as that takes.
 type Sender interface {
-	// Send fills in the request's reply, and leaves the rest of it as it is.
+	// Send fills in the request's reply, leaves the rest of it as it is, and does not keep it.
 	Send(*Request) Result
 }
 
@@ -31,11 +32,24 @@ type Request struct {
 	// Resendable is a layer's promise that the write can be sent again freely. The layer then makes
 	// sense of the reply to a repeat itself.
 	Resendable bool
+	// Gate is set on a write that callers share.
+	Gate Gate
 	// Avoid lists members to try last.
 	Avoid []*pool.Conn
 	// WaitingSince is set if the caller has waited for a member already.
 	WaitingSince time.Time
 }
+
+// Gate knows at any moment whether a write may have left, so that a caller who gives up can be told.
+type Gate interface {
+	// Sending precedes each attempt. If it returns false, the request ends with [ErrWithdrawn].
+	Sending() bool
+	// Refused follows an attempt that is proven not to have been applied.
+	Refused()
+}
+
+// ErrWithdrawn ends a request that holds the write of a caller who has given up.
+var ErrWithdrawn = errors.New("outrigger: withdrawn")
 
 // AttemptLog collects the attempts of a call. Hedges add to it concurrently.
 type AttemptLog interface {
@@ -50,7 +64,7 @@ func (r *Request) Aside(method string, message, reply any) *Request {
 // As returns a request that takes the place of r.
 func (r *Request) As(method string, message, reply any) *Request {
 	other := r.Aside(method, message, reply)
-	other.Attempts = r.Attempts
+	other.Attempts, other.Gate, other.WaitingSince = r.Attempts, r.Gate, r.WaitingSince
 	return other
 }
 

@@ -35,7 +35,8 @@ func _() {
 	is[func(*clientv3.Client) health.Snapshot](client.Health)
 	is[func(context.Context, *clientv3.Client) error](client.WaitReady)
 	is[client.Option](
-		client.WithWaitForever(), client.WithMonotonicReads(), client.WithReadBatching(), client.WithExactlyOnceWrites(""),
+		client.WithWaitForever(), client.WithMonotonicReads(), client.WithReadBatching(), client.WithoutReadBatching(), client.WithWriteBatching(),
+		client.WithExactlyOnceWrites(""),
 		client.WithPolicy(balancer.Policy(nil)), client.WithClusterID(uint64(0)), client.WithDNS(&net.Resolver{}, time.Second),
 		client.WithTLSFiles("", "", ""), client.WithSharedHealth(&health.Group{}),
 		client.WithHooks(client.Hooks{StateChanged: func(health.Snapshot) {}, Event: func(retry.Event) {}, EventsDropped: func(int) {}}),

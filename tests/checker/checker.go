@@ -39,6 +39,8 @@ type Config struct {
 	ResetProxy func()
 	// Connect makes a client under test. It is called for each of several.
 	Connect func() (*clientv3.Client, error)
+	// Crowd, if set, is how many callers of each client act together, as batching needs. The other workloads then slow down.
+	Crowd int
 	// Dir receives the history and its visualisation if there is an anomaly.
 	Dir string
 	// Clock, if set, is the file that this process's clock obeys. It adds the faults of
@@ -63,7 +65,7 @@ const (
 	// callTimeout is short enough that some writes end in flight.
 	callTimeout = 3 * time.Second
 	// pace is the mean pause between two operations of one worker.
-	pace = 12 * time.Millisecond
+	pace, crowdPace = 12 * time.Millisecond, 250 * time.Millisecond
 )
 
 // run is the state that the workloads share.
@@ -113,6 +115,9 @@ func Run(ctx context.Context, c *etcdtest.Cluster, cfg Config) (Report, error) {
 	defer watchers.stop()
 
 	workloads := []workload{newRegisters(r), newLists(r), &set{run: r}, newLocks(ctx, r), newServiceLocks(ctx, r)}
+	if cfg.Crowd > 0 {
+		workloads = append(workloads, newCrowd(r))
+	}
 	stop := r.startWorkers(ctx, pool, workloads)
 	faults, err := r.injectFaults(ctx)
 	stop()
@@ -135,7 +140,10 @@ func Run(ctx context.Context, c *etcdtest.Cluster, cfg Config) (Report, error) {
 // startWorkers gives each workload one worker per client. stop lets their calls end.
 func (r *run) startWorkers(ctx context.Context, pool []*clientv3.Client, workloads []workload) (stop func()) {
 	var workers sync.WaitGroup
-	stopping := make(chan struct{})
+	stopping, pause := make(chan struct{}), pace
+	if r.cfg.Crowd > 0 {
+		pause = crowdPace
+	}
 	for id := range len(pool) * len(workloads) {
 		w := &worker{run: r, id: id, cli: pool[id%len(pool)], random: rand.New(rand.NewPCG(r.cfg.Seed, uint64(id)+1))}
 		workers.Go(func() {
@@ -143,7 +151,7 @@ func (r *run) startWorkers(ctx context.Context, pool []*clientv3.Client, workloa
 				select {
 				case <-stopping:
 					return
-				case <-time.After(w.random.N(2 * pace)):
+				case <-time.After(w.random.N(2 * pause)):
 				}
 				ctx, cancel := context.WithTimeout(ctx, callTimeout)
 				workloads[id/len(pool)].step(ctx, w)

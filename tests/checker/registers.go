@@ -34,27 +34,32 @@ func viewOf(kvs ...*mvccpb.KeyValue) (v view) {
 	return v
 }
 
-func (h *registers) step(ctx context.Context, w *worker) {
+// Each operation takes the choices from its own up to the next one's.
+const chooseGet, chooseRange, choosePut, chooseSwap, chooseDelete, chooseDeleteRange, choices = 0, 3, 5, 7, 10, 11, 12
+
+func (h *registers) step(ctx context.Context, w *worker) { h.operate(ctx, w, w.random.IntN(choices)) }
+
+func (h *registers) operate(ctx context.Context, w *worker, choice int) {
 	g, i, all := h.next(), w.random.IntN(groupKeys), mask{true, true, true}
 	var one mask
 	one[i] = true
 	in := input{writes: one}
 	in.values[i] = w.unique()
-	switch choice := w.random.IntN(12); {
-	case choice < 3:
+	switch {
+	case choice < chooseRange:
 		h.read(ctx, w, g, one, clientv3.OpGet(g.key(i)))
-	case choice < 5:
+	case choice < choosePut:
 		h.read(ctx, w, g, all, clientv3.OpGet(g.prefix, clientv3.WithPrefix()))
-	case choice < 7:
+	case choice < chooseSwap:
 		in.name = "put"
 		h.write(ctx, w, g, in, in.values[i], clientv3.OpPut(g.key(i), in.values[i], clientv3.WithPrevKV()))
-	case choice < 10:
+	case choice < chooseDelete:
 		// Values are unique, so to compare a mod revision is to compare the value.
 		if seen, ok := h.read(ctx, w, g, one, clientv3.OpGet(g.key(i))); ok {
 			in.name, in.compares, in.expected = "swap", one, seen.values
 			h.write(ctx, w, g, in, in.values[i], swapOp(g, in, seen))
 		}
-	case choice < 11:
+	case choice < chooseDeleteRange:
 		h.write(ctx, w, g, input{name: "delete", writes: one}, "", clientv3.OpDelete(g.key(i), clientv3.WithPrevKV()))
 	default:
 		h.write(ctx, w, g, input{name: "delete range", writes: all}, "", clientv3.OpDelete(g.prefix, clientv3.WithPrefix(), clientv3.WithPrevKV()))
