@@ -26,7 +26,7 @@ type rhythm struct {
 	wait     evidence.Wait
 	// longest is about the longest of the recent gaps between those, and gaps counts the first few.
 	longest time.Duration
-	gaps           int
+	gaps    int
 
 	// timed is set while check has a wake-up booked, and explained once this silence has been looked into.
 	timed, explained bool

@@ -22,7 +22,7 @@ func measureCost(b *bench) {
 		theirs, ours := clientCost(b, c, load.Stock(), watching), clientCost(b, c, load.Outrigger(), watching)
 		kind, quietLimit := "a quiet client", 0.2
 		if watching {
-			kind, quietLimit = "a client with a watch and a lease", 3
+			kind, quietLimit = "a client with a watch and a lease", 0.6
 		}
 		b.row("Memory of "+kind+", KB", whole(theirs.kilobytes), b.judge(ours.kilobytes <= 1.25*theirs.kilobytes, whole(ours.kilobytes)))
 		b.row("Goroutines of "+kind, whole(theirs.goroutines), whole(ours.goroutines))
@@ -70,7 +70,7 @@ func footprint() (bytes, goroutines float64) {
 }
 
 func clientCost(b *bench, c *etcdtest.Cluster, who load.Contender, watching bool) (cost perClient) {
-	const clients, quiet = 100, 10 * time.Second
+	const clients, quiet, window = 100, 10 * time.Second, 15 * time.Second
 	const received = "grpc_server_msg_received_total" // unary requests and the messages on streams
 	b.step(who.Name, func() {
 		bytesBefore, goroutinesBefore := footprint()
@@ -81,15 +81,15 @@ func clientCost(b *bench, c *etcdtest.Cluster, who load.Contender, watching bool
 			}
 			if watching {
 				cli.Watch(b.ctx, "key")
-				must(cli.KeepAlive(b.ctx, must(cli.Grant(b.ctx, 60)).ID))
+				must(cli.KeepAlive(b.ctx, must(cli.Grant(b.ctx, 600)).ID))
 			}
 		}
-		b.sleep(time.Second) // the last client's first probes
+		b.sleep(quiet) // the last client's first probes, and those that slow down
 		before := b.metric(c, received)
-		b.sleep(quiet)
+		b.sleep(window)
 		requests := b.metric(c, received) - before
 		bytes, goroutines := footprint()
-		cost = perClient{(bytes - bytesBefore) / clients / 1024, (goroutines - goroutinesBefore) / clients, requests / clients / quiet.Seconds()}
+		cost = perClient{(bytes - bytesBefore) / clients / 1024, (goroutines - goroutinesBefore) / clients, requests / clients / window.Seconds()}
 	})
 	return cost
 }

@@ -61,9 +61,9 @@ func cells() (all []cell) {
 }
 
 // target is the least ratio to clientv3 that the cell must reach.
-func (c cell) target(batching bool) float64 {
+func (c cell) target() float64 {
 	switch small := c.bytes == 64; {
-	case small && c.name == "Get" && c.callers == 64 && batching:
+	case small && c.name == "Get" && c.callers == 64 && c.entry != "Configure":
 		return 2.5
 	case small && c.name == "Put" && c.callers == 1:
 		return 1.25
@@ -73,11 +73,11 @@ func (c cell) target(batching bool) float64 {
 	return 0.97
 }
 
-func (c cell) outrigger(opts ...client.Option) load.Contender {
+func (c cell) outrigger() load.Contender {
 	switch c.entry {
 	case "Configure":
 		return load.Contender{Connect: func(cfg clientv3.Config) (*clientv3.Client, error) {
-			cfg, err := client.Configure(cfg, opts...)
+			cfg, err := client.Configure(cfg)
 			if err != nil {
 				return nil, err
 			}
@@ -85,7 +85,7 @@ func (c cell) outrigger(opts ...client.Option) load.Contender {
 		}}
 	case "Dial":
 		return load.Contender{Connect: func(cfg clientv3.Config) (*clientv3.Client, error) {
-			conn, err := client.Dial(cfg, opts...)
+			conn, err := client.Dial(cfg)
 			if err != nil {
 				return nil, err
 			}
@@ -95,11 +95,11 @@ func (c cell) outrigger(opts ...client.Option) load.Contender {
 			return cli, nil
 		}}
 	}
-	return load.Outrigger(opts...)
+	return load.Outrigger()
 }
 
 func measureHealthy(b *bench) {
-	b.table("Work, callers × value", "clientv3, calls/s", "Tuned", "Outrigger", "With batching", "clientv3 on the leader alone")
+	b.table("Work, callers × value", "clientv3, calls/s", "Tuned", "Outrigger", "clientv3 on the leader alone")
 	for _, c := range cells() {
 		b.measure(c.String(), func() {
 			// Large writes can starve the members into an election, and the cluster is then not healthy.
@@ -125,22 +125,17 @@ func (c cell) measure(b *bench) {
 	for _, who := range []load.Contender{load.Stock(), load.Tuned(), c.outrigger()} {
 		enter(who, direct(members))
 	}
-	switch c.name {
-	case "Get": // the option touches no other call
-		enter(c.outrigger(client.WithReadBatching()), direct(members))
-	case "Put", "Txn": // this shows the most that routing writes can gain
+	writes := c.name == "Put" || c.name == "Txn"
+	if writes { // this shows the most that routing them can gain
 		enter(load.Stock(), direct(members, must(members.Leader(b.ctx))))
 	}
 	turn := 25*time.Millisecond + time.Duration(c.callers)*200*time.Microsecond
 	rate, ratios := race{turn: turn, rounds: 7, duration: b.cell}.run(teams...)
-	var batching, onLeader string
-	switch c.name {
-	case "Get":
-		batching = b.judge(ratios[3] >= c.target(true), ratios[3])
-	case "Put", "Txn":
+	var onLeader string
+	if writes {
 		onLeader = text(ratios[3])
 	}
-	b.row(c, whole(rate), ratios[1], b.judge(ratios[2] >= c.target(false), ratios[2]), batching, onLeader)
+	b.row(c, whole(rate), ratios[1], b.judge(ratios[2] >= c.target(), ratios[2]), onLeader)
 }
 
 func measureFirstAnswer(b *bench) {

@@ -44,6 +44,7 @@ func sections() []section {
 		{"watches", "Many watches", measureWatches, 0},
 		{"leases", "Many leases", measureLeases, 8 * time.Second},
 		{"healthy", "On a healthy cluster", measureHealthy, 0},
+		{"throughput", "Many callers", measureThroughput, 0},
 		{"heavy", "Under heavy load", measureHeavy, 0},
 		{"sweep", "Do no harm", measureSweep, 0},
 		{"alarms", "False alarms", measureAlarms, 15 * time.Second},

@@ -44,7 +44,7 @@ func measureWatches(b *bench) {
 
 // measureEvents uses one member and no relay, which leaves the clients the largest share of the work.
 func measureEvents(b *bench, row string, watches, writes, keysPerWrite int) {
-	const rounds = 21
+	const rounds = 51
 	b.measure(row, func() {
 		c := b.cluster(etcdtest.Config{Size: 1})
 		clients := [2]*clientv3.Client{b.connect(load.Stock(), direct(c)), b.ready(direct(c))}
@@ -63,8 +63,11 @@ func measureEvents(b *bench, row string, watches, writes, keysPerWrite int) {
 				rates[who] = append(rates[who], float64(w.events.Load())/time.Since(start).Seconds())
 			})
 		}
-		theirs, ours := median(rates[0]), median(rates[1])
-		b.row(row, whole(theirs), whole(ours), b.judge(ours/theirs >= 0.95, ours/theirs))
+		var paired []float64
+		for round, ours := range rates[1] {
+			paired = append(paired, ours/rates[0][round])
+		}
+		b.row(row, whole(median(rates[0])), whole(median(rates[1])), b.judge(median(paired) >= 0.95, median(paired)))
 	})
 }
 

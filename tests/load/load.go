@@ -29,6 +29,8 @@ type Config struct {
 	// Gets, Puts and Swaps are calls per second: 100, 50 and 50 if zero, and
 	// none if negative.
 	Gets, Puts, Swaps int
+	// Burst, if set, is how many calls are made at once each time that one is due.
+	Burst int
 	// Deadline limits each call; StandardDeadline if zero.
 	Deadline time.Duration
 	// MaxPending, if set, skips the calls that fall due while so many are in flight,
@@ -87,7 +89,9 @@ func Start(ctx context.Context, cli *clientv3.Client, cfg Config) (*Run, error) 
 		if rate > 0 {
 			r.workers.Go(func() {
 				pace(pacing, time.Second/time.Duration(rate), func() {
-					r.workers.Go(func() { r.call(calling, kind) })
+					for range max(cfg.Burst, 1) {
+						r.workers.Go(func() { r.call(calling, kind) })
+					}
 				})
 			})
 		}
