@@ -145,6 +145,9 @@ func (b *batcher) share(r *unary.Request, t *ticket) unary.Result {
 	result := shared.result
 	switch {
 	case t.kind.writes() && result.Err != nil && result.Outcome() != rpc.NotApplied:
+		if deadline := t.member.deadline; !deadline.IsZero() && !time.Now().Before(deadline) {
+			<-r.Ctx.Done() // the batch had the same deadline, and the caller is to get its context's own error
+		}
 		return result // it may have run, so it is neither sent again nor split
 	case result.Err == nil && (t.kind.writes() || !holdsAny(r.Ctx, shared.consulted)):
 		shared.fill(r, t.member, t.ops)
