@@ -5,14 +5,13 @@ import (
 	"sync/atomic"
 	"time"
 
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"google.golang.org/grpc"
 
 	"github.com/outrigger/outrigger/internal/evidence"
 	"github.com/outrigger/outrigger/internal/rpc"
 	"github.com/outrigger/outrigger/internal/timing"
 	"github.com/outrigger/outrigger/internal/wait"
-
-	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 )
 
 // endpoint is the monitor's side of an [evidence.Endpoint]: it feeds the news to the machine.

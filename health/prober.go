@@ -7,22 +7,21 @@ import (
 	"sync"
 	"time"
 
-	"github.com/outrigger/outrigger/internal/evidence"
-	"github.com/outrigger/outrigger/internal/rpc"
-	"github.com/outrigger/outrigger/internal/timing"
-	"github.com/outrigger/outrigger/internal/wait"
-
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	"go.etcd.io/etcd/api/v3/version"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
-
 	healthpb "google.golang.org/grpc/health/grpc_health_v1"
 	"google.golang.org/grpc/metadata"
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/encoding/protowire"
 	"google.golang.org/protobuf/types/known/emptypb"
+
+	"github.com/outrigger/outrigger/internal/evidence"
+	"github.com/outrigger/outrigger/internal/rpc"
+	"github.com/outrigger/outrigger/internal/timing"
+	"github.com/outrigger/outrigger/internal/wait"
 )
 
 func probeHeaders() metadata.MD {

@@ -149,6 +149,9 @@ func (c *machine) readDone(now time.Time, m *member, r report) {
 
 	switch {
 	case m.ejection.active && took > c.grace(m)-timing.MinGrace/2:
+		if !m.ejection.promptSince.IsZero() { // it answers in fits
+			m.ejection.recovery = max(m.ejection.recovery, timing.LateRecovery)
+		}
 		m.ejection.interrupt()
 		m.ejection.late++
 		if m.ejection.late > 1 && m.State.ejected() {
