@@ -10,14 +10,6 @@ import (
 	"crypto/rand"
 	"encoding/json"
 	"fmt"
-
-	"google.golang.org/grpc/connectivity"
-
-	"github.com/outrigger/outrigger/internal/endpoint"
-	"github.com/outrigger/outrigger/internal/pool"
-	"github.com/outrigger/outrigger/internal/timing"
-	"github.com/outrigger/outrigger/resolver"
-
 	mathrand "math/rand/v2"
 	"runtime"
 	"sync"
@@ -25,14 +17,17 @@ import (
 	"weak"
 
 	"google.golang.org/grpc"
-
 	grpcbackoff "google.golang.org/grpc/backoff"
-
-	grpcresolver "google.golang.org/grpc/resolver"
-
 	grpcbalancer "google.golang.org/grpc/balancer"
 	"google.golang.org/grpc/balancer/base"
+	"google.golang.org/grpc/connectivity"
+	grpcresolver "google.golang.org/grpc/resolver"
 	"google.golang.org/grpc/serviceconfig"
+
+	"github.com/outrigger/outrigger/internal/endpoint"
+	"github.com/outrigger/outrigger/internal/pool"
+	"github.com/outrigger/outrigger/internal/timing"
+	"github.com/outrigger/outrigger/resolver"
 )
 
 // Name selects the balancer in a gRPC service config.

@@ -3,13 +3,12 @@ package balancer
 import (
 	"errors"
 
+	grpcbalancer "google.golang.org/grpc/balancer"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
 	"github.com/outrigger/outrigger/internal/pool"
 	"github.com/outrigger/outrigger/internal/rpc"
-
-	grpcbalancer "google.golang.org/grpc/balancer"
 )
 
 // picker carries out the choice that an interceptor has made with the pool.

@@ -6,11 +6,11 @@ import (
 	"net"
 	"time"
 
-	"github.com/outrigger/outrigger/internal/evidence"
-	"github.com/outrigger/outrigger/internal/timing"
-
 	grpcbalancer "google.golang.org/grpc/balancer"
 	"google.golang.org/grpc/credentials"
+
+	"github.com/outrigger/outrigger/internal/evidence"
+	"github.com/outrigger/outrigger/internal/timing"
 )
 
 // tappedCredentials are the connection's own, with a hook after the handshake. That is

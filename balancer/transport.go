@@ -10,16 +10,14 @@ import (
 	"time"
 
 	"google.golang.org/grpc"
+	grpcbalancer "google.golang.org/grpc/balancer"
+	"google.golang.org/grpc/connectivity"
+	grpcresolver "google.golang.org/grpc/resolver"
 
 	"github.com/outrigger/outrigger/internal/backoff"
 	"github.com/outrigger/outrigger/internal/evidence"
 	"github.com/outrigger/outrigger/internal/pool"
 	"github.com/outrigger/outrigger/internal/timing"
-
-	grpcbalancer "google.golang.org/grpc/balancer"
-	"google.golang.org/grpc/connectivity"
-
-	grpcresolver "google.golang.org/grpc/resolver"
 )
 
 const (

@@ -10,13 +10,12 @@ import (
 	"errors"
 	"fmt"
 
-	"github.com/outrigger/outrigger/internal/pool"
-	"github.com/outrigger/outrigger/internal/rpc"
-
 	clientv3 "go.etcd.io/etcd/client/v3"
 
 	"github.com/outrigger/outrigger/health"
 	"github.com/outrigger/outrigger/internal/backlog"
+	"github.com/outrigger/outrigger/internal/pool"
+	"github.com/outrigger/outrigger/internal/rpc"
 )
 
 // New is a drop-in replacement for clientv3.New. Like it, New waits for the cluster

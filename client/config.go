@@ -8,16 +8,14 @@ import (
 	"slices"
 
 	"go.etcd.io/etcd/client/pkg/v3/logutil"
-
-	"github.com/outrigger/outrigger/internal/endpoint"
-	"github.com/outrigger/outrigger/internal/timing"
-	"github.com/outrigger/outrigger/keepalive"
-
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"go.uber.org/zap"
 	"google.golang.org/grpc"
 
 	"github.com/outrigger/outrigger/balancer"
+	"github.com/outrigger/outrigger/internal/endpoint"
+	"github.com/outrigger/outrigger/internal/timing"
+	"github.com/outrigger/outrigger/keepalive"
 )
 
 // wire returns a copy of cfg with Outrigger fitted under it.

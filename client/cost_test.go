@@ -5,13 +5,12 @@ import (
 	"runtime/metrics"
 	"testing"
 
-	"github.com/outrigger/outrigger/internal/pool"
-
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"google.golang.org/grpc"
 	"google.golang.org/protobuf/types/known/emptypb"
 
 	"github.com/outrigger/outrigger/balancer"
+	"github.com/outrigger/outrigger/internal/pool"
 )
 
 func TestChoosingAMemberAllocatesNothing(t *testing.T) {

@@ -1,19 +1,17 @@
 package client_test
 
 import (
-	"github.com/outrigger/outrigger/balancer"
-	"github.com/outrigger/outrigger/health"
-	"github.com/outrigger/outrigger/retry"
-
 	"context"
 	"log"
 	"time"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
-
 	clientv3 "go.etcd.io/etcd/client/v3"
 
+	"github.com/outrigger/outrigger/balancer"
 	"github.com/outrigger/outrigger/client"
+	"github.com/outrigger/outrigger/health"
+	"github.com/outrigger/outrigger/retry"
 )
 
 func ExampleNew() {

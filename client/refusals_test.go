@@ -6,20 +6,18 @@ import (
 	"testing"
 	"time"
 
+	"github.com/stretchr/testify/assert"
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	clientv3 "go.etcd.io/etcd/client/v3"
+	"go.uber.org/zap"
+	"go.uber.org/zap/zapcore"
+	"go.uber.org/zap/zaptest/observer"
 	"google.golang.org/grpc"
 
 	"github.com/outrigger/outrigger/client"
 	"github.com/outrigger/outrigger/retry"
 	"github.com/outrigger/outrigger/tests/fake"
-
-	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
-	"go.uber.org/zap"
-
-	"github.com/stretchr/testify/assert"
-	clientv3 "go.etcd.io/etcd/client/v3"
-	"go.uber.org/zap/zapcore"
-	"go.uber.org/zap/zaptest/observer"
 )
 
 func TestStreamsThatRequireALeaderAreRefusedFromRecv(t *testing.T) {

@@ -1,16 +1,16 @@
 package client_test
 
 import (
-	"github.com/outrigger/outrigger/client"
-	"github.com/outrigger/outrigger/health"
-	"github.com/outrigger/outrigger/tests/fake"
-
 	"testing"
 	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+
+	"github.com/outrigger/outrigger/client"
+	"github.com/outrigger/outrigger/health"
+	"github.com/outrigger/outrigger/tests/fake"
 )
 
 // watchers opens clients that each have one watch.

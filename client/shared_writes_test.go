@@ -8,14 +8,13 @@ import (
 	"testing"
 	"time"
 
+	"github.com/stretchr/testify/assert"
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 
 	"github.com/outrigger/outrigger/client"
 	"github.com/outrigger/outrigger/retry"
 	"github.com/outrigger/outrigger/tests/fake"
-
-	"github.com/stretchr/testify/assert"
-	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 )
 
 // putAll writes keys "0", "1" and so on at once, and returns each call's error and recorded outcome.

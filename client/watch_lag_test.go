@@ -5,13 +5,12 @@ import (
 	"testing"
 	"time"
 
-	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
-
-	"github.com/outrigger/outrigger/tests/fake"
-
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	clientv3 "go.etcd.io/etcd/client/v3"
+
+	"github.com/outrigger/outrigger/tests/fake"
 )
 
 // watchOnAFollower returns a watch of "k" by a client that does nothing else, its member, and another client.

@@ -5,14 +5,13 @@ import (
 	"strings"
 	"sync"
 
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"google.golang.org/grpc"
 	"google.golang.org/protobuf/types/known/emptypb"
 
 	"github.com/outrigger/outrigger/internal/pool"
 	"github.com/outrigger/outrigger/keepalive"
 	"github.com/outrigger/outrigger/retry"
-
-	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 )
 
 // wiring is what one Config's interceptors share. It serves every client made from that Config.

@@ -1,21 +1,19 @@
 package keepalive_test
 
 import (
-	"google.golang.org/grpc"
-
-	"github.com/outrigger/outrigger/balancer"
-	"github.com/outrigger/outrigger/keepalive"
-	"github.com/outrigger/outrigger/retry"
-
-	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
-
 	"context"
 	"errors"
 	"fmt"
 	"log"
 
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	clientv3 "go.etcd.io/etcd/client/v3"
+	"google.golang.org/grpc"
 	"google.golang.org/grpc/credentials/insecure"
+
+	"github.com/outrigger/outrigger/balancer"
+	"github.com/outrigger/outrigger/keepalive"
+	"github.com/outrigger/outrigger/retry"
 )
 
 func ExampleStreamClientInterceptor() {

@@ -4,15 +4,14 @@ import (
 	"slices"
 	"time"
 
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+
+	"github.com/outrigger/outrigger/health"
 	"github.com/outrigger/outrigger/internal/backoff"
 	"github.com/outrigger/outrigger/internal/evidence"
 	"github.com/outrigger/outrigger/internal/pool"
 	"github.com/outrigger/outrigger/internal/rpc"
 	"github.com/outrigger/outrigger/internal/timing"
-
-	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
-
-	"github.com/outrigger/outrigger/health"
 )
 
 // leaseProtocol gives the renewals their clock, and keeps them on the leader. etcd answers

@@ -3,15 +3,14 @@ package keepalive
 import (
 	"time"
 
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+
+	"github.com/outrigger/outrigger/health"
 	"github.com/outrigger/outrigger/internal/backoff"
 	"github.com/outrigger/outrigger/internal/evidence"
 	"github.com/outrigger/outrigger/internal/pool"
 	"github.com/outrigger/outrigger/internal/rpc"
 	"github.com/outrigger/outrigger/internal/timing"
-
-	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
-
-	"github.com/outrigger/outrigger/health"
 )
 
 // attemptsPerWait is how many attempts in a row may give no sign of life before the wait for one doubles.

@@ -5,10 +5,10 @@ import (
 	"maps"
 	"time"
 
-	"github.com/outrigger/outrigger/internal/timing"
-
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"google.golang.org/protobuf/proto"
+
+	"github.com/outrigger/outrigger/internal/timing"
 )
 
 const (

@@ -14,18 +14,16 @@ import (
 	"sync"
 	"sync/atomic"
 
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"go.uber.org/zap"
+	"google.golang.org/grpc"
+	grpckeepalive "google.golang.org/grpc/keepalive"
+	"google.golang.org/grpc/status"
+
 	"github.com/outrigger/outrigger/internal/channel"
 	"github.com/outrigger/outrigger/internal/pool"
 	"github.com/outrigger/outrigger/internal/rpc"
 	"github.com/outrigger/outrigger/internal/timing"
-
-	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
-	"go.uber.org/zap"
-	"google.golang.org/grpc"
-
-	grpckeepalive "google.golang.org/grpc/keepalive"
-	"google.golang.org/grpc/status"
-
 	"github.com/outrigger/outrigger/retry"
 )
 

@@ -4,18 +4,17 @@ import (
 	"strings"
 	"time"
 
-	"github.com/outrigger/outrigger/internal/backoff"
-	"github.com/outrigger/outrigger/internal/channel"
-	"github.com/outrigger/outrigger/internal/pool"
-	"github.com/outrigger/outrigger/internal/rpc"
-	"github.com/outrigger/outrigger/internal/timing"
-
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
 	"github.com/outrigger/outrigger/health"
+	"github.com/outrigger/outrigger/internal/backoff"
+	"github.com/outrigger/outrigger/internal/channel"
+	"github.com/outrigger/outrigger/internal/pool"
+	"github.com/outrigger/outrigger/internal/rpc"
+	"github.com/outrigger/outrigger/internal/timing"
 )
 
 // watchProtocol gives the watchSet its clock, and makes the calls that it cannot.

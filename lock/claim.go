@@ -7,11 +7,9 @@ import (
 	"time"
 
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
-
-	"github.com/outrigger/outrigger/internal/timing"
-
 	clientv3 "go.etcd.io/etcd/client/v3"
 
+	"github.com/outrigger/outrigger/internal/timing"
 	"github.com/outrigger/outrigger/internal/wait"
 	"github.com/outrigger/outrigger/retry"
 )

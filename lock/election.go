@@ -6,11 +6,9 @@ import (
 	"slices"
 
 	"go.etcd.io/etcd/api/v3/mvccpb"
-
-	"github.com/outrigger/outrigger/internal/timing"
-
 	clientv3 "go.etcd.io/etcd/client/v3"
 
+	"github.com/outrigger/outrigger/internal/timing"
 	"github.com/outrigger/outrigger/internal/wait"
 )
 

@@ -11,11 +11,10 @@ import (
 	"strconv"
 	"time"
 
-	"github.com/outrigger/outrigger/internal/backoff"
-	"github.com/outrigger/outrigger/internal/timing"
-
 	clientv3 "go.etcd.io/etcd/client/v3"
 
+	"github.com/outrigger/outrigger/internal/backoff"
+	"github.com/outrigger/outrigger/internal/timing"
 	"github.com/outrigger/outrigger/internal/wait"
 )
 

@@ -8,15 +8,13 @@ import (
 	"time"
 
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
-
-	"github.com/outrigger/outrigger/internal/backoff"
-	"github.com/outrigger/outrigger/internal/rpc"
-	"github.com/outrigger/outrigger/internal/timing"
-
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
+	"github.com/outrigger/outrigger/internal/backoff"
+	"github.com/outrigger/outrigger/internal/rpc"
+	"github.com/outrigger/outrigger/internal/timing"
 	"github.com/outrigger/outrigger/internal/wait"
 )
 

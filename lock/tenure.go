@@ -7,9 +7,9 @@ import (
 	"sync"
 	"time"
 
-	"github.com/outrigger/outrigger/internal/timing"
-
 	clientv3 "go.etcd.io/etcd/client/v3"
+
+	"github.com/outrigger/outrigger/internal/timing"
 )
 
 func checkTTL(ttl time.Duration) error {

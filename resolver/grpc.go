@@ -8,9 +8,9 @@ import (
 	"errors"
 	"fmt"
 
-	"github.com/outrigger/outrigger/internal/endpoint"
-
 	grpcresolver "google.golang.org/grpc/resolver"
+
+	"github.com/outrigger/outrigger/internal/endpoint"
 )
 
 // Scheme selects this resolver in a gRPC target, whose path is a list of endpoints:

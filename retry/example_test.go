@@ -1,18 +1,16 @@
 package retry_test
 
 import (
-	"google.golang.org/grpc"
-
-	"github.com/outrigger/outrigger/balancer"
-
 	"context"
 	"fmt"
 	"log"
 
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
+	"google.golang.org/grpc"
 	"google.golang.org/grpc/credentials/insecure"
 
+	"github.com/outrigger/outrigger/balancer"
 	"github.com/outrigger/outrigger/retry"
 )
 

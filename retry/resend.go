@@ -2,16 +2,14 @@ package retry
 
 import (
 	"math"
+	"math/rand/v2"
 
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	"google.golang.org/protobuf/proto"
 
 	"github.com/outrigger/outrigger/internal/rpc"
 	"github.com/outrigger/outrigger/internal/unary"
-
-	"math/rand/v2"
-
-	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 )
 
 // runResendable runs a write that the table lets be repeated, and reads the repeat's answer

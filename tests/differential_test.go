@@ -13,12 +13,10 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	clientv3 "go.etcd.io/etcd/client/v3"
 	"go.uber.org/zap"
 
 	"github.com/outrigger/outrigger/client"
-
-	clientv3 "go.etcd.io/etcd/client/v3"
-
 	"github.com/outrigger/outrigger/etcdtest"
 )
 

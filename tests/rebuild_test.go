@@ -6,12 +6,8 @@ import (
 	"testing"
 
 	"github.com/stretchr/testify/require"
-
-	"github.com/outrigger/outrigger/internal/rpc"
-
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
-
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/metadata"
@@ -20,6 +16,7 @@ import (
 
 	"github.com/outrigger/outrigger/client"
 	"github.com/outrigger/outrigger/etcdtest"
+	"github.com/outrigger/outrigger/internal/rpc"
 	"github.com/outrigger/outrigger/retry"
 )
 

@@ -9,17 +9,15 @@ import (
 	"testing"
 	"time"
 
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	clientv3 "go.etcd.io/etcd/client/v3"
 	"go.uber.org/zap"
 	"google.golang.org/grpc/metadata"
 
-	"github.com/outrigger/outrigger/health"
-
-	"github.com/stretchr/testify/assert"
-	"github.com/stretchr/testify/require"
-	clientv3 "go.etcd.io/etcd/client/v3"
-
 	"github.com/outrigger/outrigger/etcdtest"
+	"github.com/outrigger/outrigger/health"
 	"github.com/outrigger/outrigger/tests/lockservice"
 )
 

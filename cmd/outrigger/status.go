@@ -11,14 +11,12 @@ import (
 
 	"github.com/spf13/cobra"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
-
-	"github.com/outrigger/outrigger/internal/rpc"
-
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"go.uber.org/zap"
 
 	"github.com/outrigger/outrigger/client"
 	"github.com/outrigger/outrigger/health"
+	"github.com/outrigger/outrigger/internal/rpc"
 	"github.com/outrigger/outrigger/internal/wait"
 )
 

@@ -6,12 +6,11 @@ import (
 	"slices"
 	"sync"
 
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
 	"github.com/outrigger/outrigger/internal/unary"
-
-	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 )
 
 // anonymousContext is the context of a request that callers share. It has no values, and

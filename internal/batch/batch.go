@@ -6,8 +6,10 @@ package batch
 
 import (
 	"context"
+	"runtime"
 	"time"
 
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"google.golang.org/grpc/metadata"
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/proto"
@@ -15,10 +17,6 @@ import (
 	"github.com/outrigger/outrigger/internal/channel"
 	"github.com/outrigger/outrigger/internal/evidence"
 	"github.com/outrigger/outrigger/internal/unary"
-
-	"runtime"
-
-	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 )
 
 // batch is the calls that share one request. The request is sent on a goroutine of its

@@ -3,10 +3,12 @@ package batch
 import (
 	"context"
 	"errors"
+	"hash/maphash"
 	"sync"
 	"sync/atomic"
 	"time"
 
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	"google.golang.org/grpc/metadata"
 
@@ -15,10 +17,6 @@ import (
 	"github.com/outrigger/outrigger/internal/rpc"
 	"github.com/outrigger/outrigger/internal/timing"
 	"github.com/outrigger/outrigger/internal/unary"
-
-	"hash/maphash"
-
-	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 )
 
 // Config says what may be batched.

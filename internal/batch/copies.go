@@ -4,14 +4,13 @@ import (
 	"bytes"
 	"slices"
 
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/mvccpb"
 	"google.golang.org/grpc"
 	"google.golang.org/protobuf/proto"
 
 	"github.com/outrigger/outrigger/internal/rpc"
 	"github.com/outrigger/outrigger/internal/unary"
-
-	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 )
 
 // Each caller owns its reply, and may change it. So a response that answers several is copied for each.

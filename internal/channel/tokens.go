@@ -6,14 +6,13 @@ import (
 	"sync"
 	"time"
 
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/metadata"
 
 	"github.com/outrigger/outrigger/internal/pool"
 	"github.com/outrigger/outrigger/internal/rpc"
 	"github.com/outrigger/outrigger/internal/timing"
-
-	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 )
 
 // maxTokens bounds the tokens that are kept alive. Further ones are not.

@@ -3,10 +3,10 @@ package evidence
 import (
 	"time"
 
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+
 	"github.com/outrigger/outrigger/internal/rpc"
 	"github.com/outrigger/outrigger/internal/timing"
-
-	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 )
 
 const (

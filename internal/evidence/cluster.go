@@ -7,10 +7,9 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/outrigger/outrigger/internal/rpc"
-
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 
+	"github.com/outrigger/outrigger/internal/rpc"
 	"github.com/outrigger/outrigger/internal/timing"
 )
 

@@ -4,11 +4,10 @@ import (
 	"context"
 	"time"
 
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"google.golang.org/grpc"
 
 	"github.com/outrigger/outrigger/internal/rpc"
-
-	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 )
 
 // Monitor takes the news about one endpoint. Package health implements it, under its lock.

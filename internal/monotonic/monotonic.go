@@ -4,6 +4,7 @@ package monotonic
 import (
 	"slices"
 
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	"google.golang.org/protobuf/proto"
 
@@ -11,8 +12,6 @@ import (
 	"github.com/outrigger/outrigger/internal/pool"
 	"github.com/outrigger/outrigger/internal/rpc"
 	"github.com/outrigger/outrigger/internal/unary"
-
-	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 )
 
 type layer struct {

@@ -6,14 +6,12 @@ import (
 	"slices"
 	"sync"
 
-	"github.com/outrigger/outrigger/internal/endpoint"
-
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.uber.org/zap"
-
 	grpcresolver "google.golang.org/grpc/resolver"
 
 	"github.com/outrigger/outrigger/health"
+	"github.com/outrigger/outrigger/internal/endpoint"
 	"github.com/outrigger/outrigger/resolver"
 )
 

@@ -12,6 +12,7 @@ import (
 	"time"
 
 	"go.uber.org/zap"
+	grpcresolver "google.golang.org/grpc/resolver"
 
 	"github.com/outrigger/outrigger/health"
 	"github.com/outrigger/outrigger/internal/endpoint"
@@ -21,8 +22,6 @@ import (
 	"github.com/outrigger/outrigger/internal/timing"
 	"github.com/outrigger/outrigger/internal/wait"
 	"github.com/outrigger/outrigger/resolver"
-
-	grpcresolver "google.golang.org/grpc/resolver"
 )
 
 // Config configures a [Pool].

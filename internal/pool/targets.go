@@ -4,9 +4,9 @@ import (
 	"errors"
 	"maps"
 
-	"github.com/outrigger/outrigger/internal/endpoint"
-
 	grpcresolver "google.golang.org/grpc/resolver"
+
+	"github.com/outrigger/outrigger/internal/endpoint"
 )
 
 // setTargets gives the pool one connection per target.

@@ -5,9 +5,6 @@ import (
 	"errors"
 	"io"
 
-	"github.com/outrigger/outrigger/internal/channel"
-	"github.com/outrigger/outrigger/internal/rpc"
-
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	"google.golang.org/grpc"
@@ -16,6 +13,8 @@ import (
 	"google.golang.org/grpc/status"
 
 	"github.com/outrigger/outrigger/client"
+	"github.com/outrigger/outrigger/internal/channel"
+	"github.com/outrigger/outrigger/internal/rpc"
 	"github.com/outrigger/outrigger/retry"
 )
 

@@ -8,15 +8,15 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/outrigger/outrigger/internal/batch"
-	"github.com/outrigger/outrigger/internal/rpc"
-
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/credentials"
 	"google.golang.org/grpc/encoding"
 	"google.golang.org/grpc/keepalive"
 	"google.golang.org/protobuf/reflect/protoreflect"
+
+	"github.com/outrigger/outrigger/internal/batch"
+	"github.com/outrigger/outrigger/internal/rpc"
 )
 
 // Config configures a [Proxy].

@@ -3,10 +3,10 @@ package receipt
 import (
 	"slices"
 
-	"github.com/outrigger/outrigger/internal/rpc"
-
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+
+	"github.com/outrigger/outrigger/internal/rpc"
 )
 
 // checkPut has etcd check what it would for put on its own, in requests that change nothing.

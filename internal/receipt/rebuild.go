@@ -4,11 +4,11 @@ import (
 	"errors"
 	"slices"
 
-	"github.com/outrigger/outrigger/internal/rpc"
-
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/mvccpb"
 	"google.golang.org/protobuf/proto"
+
+	"github.com/outrigger/outrigger/internal/rpc"
 )
 
 // replay works out the reply to a write that was applied at a known revision, from

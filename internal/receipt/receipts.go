@@ -10,6 +10,7 @@ import (
 	"slices"
 	"strings"
 
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
@@ -17,8 +18,6 @@ import (
 	"github.com/outrigger/outrigger/internal/pool"
 	"github.com/outrigger/outrigger/internal/rpc"
 	"github.com/outrigger/outrigger/internal/unary"
-
-	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 )
 
 type layer struct {

@@ -6,16 +6,16 @@ import (
 	"sync"
 	"time"
 
-	"github.com/outrigger/outrigger/internal/channel"
-	"github.com/outrigger/outrigger/internal/rpc"
-	"github.com/outrigger/outrigger/internal/timing"
-	"github.com/outrigger/outrigger/internal/unary"
-
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/mvccpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
+
+	"github.com/outrigger/outrigger/internal/channel"
+	"github.com/outrigger/outrigger/internal/rpc"
+	"github.com/outrigger/outrigger/internal/timing"
+	"github.com/outrigger/outrigger/internal/unary"
 )
 
 const (

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"strconv"
 
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/mvccpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	"google.golang.org/grpc/codes"
@@ -13,8 +14,6 @@ import (
 
 	"github.com/outrigger/outrigger/internal/rpc"
 	"github.com/outrigger/outrigger/internal/unary"
-
-	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 )
 
 // errNoRoom means that etcd refuses the write only for its receipt, and has not applied it.

@@ -5,9 +5,8 @@ import (
 	"cmp"
 	"slices"
 
-	"go.etcd.io/etcd/api/v3/mvccpb"
-
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"go.etcd.io/etcd/api/v3/mvccpb"
 )
 
 // guarded reports whether a Txn can change the store at most once, however often and

@@ -2,19 +2,17 @@ package main
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"slices"
 	"strings"
 	"time"
 
-	"github.com/outrigger/outrigger/client"
-	"github.com/outrigger/outrigger/internal/backoff"
-
-	"errors"
-
 	clientv3 "go.etcd.io/etcd/client/v3"
 
+	"github.com/outrigger/outrigger/client"
 	"github.com/outrigger/outrigger/etcdtest"
+	"github.com/outrigger/outrigger/internal/backoff"
 	"github.com/outrigger/outrigger/tests/load"
 )
 

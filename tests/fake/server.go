@@ -5,17 +5,15 @@ import (
 	"slices"
 	"time"
 
-	"github.com/outrigger/outrigger/internal/rpc"
-
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	"google.golang.org/grpc"
-
 	healthpb "google.golang.org/grpc/health/grpc_health_v1"
 	"google.golang.org/grpc/keepalive"
 	"google.golang.org/grpc/metadata"
 	"google.golang.org/grpc/test/bufconn"
 
+	"github.com/outrigger/outrigger/internal/rpc"
 	"github.com/outrigger/outrigger/internal/wait"
 )
 

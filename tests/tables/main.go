@@ -4,11 +4,6 @@ package main
 
 import (
 	"bytes"
-
-	"github.com/outrigger/outrigger/internal/rpc"
-
-	//go:generate go run . ../../docs
-
 	_ "embed"
 	"encoding/json"
 	"log"
@@ -16,7 +11,11 @@ import (
 	"path/filepath"
 	"strings"
 	"text/template"
+
+	"github.com/outrigger/outrigger/internal/rpc"
 )
+
+//go:generate go run . ../../docs
 
 //go:embed errors.md.tmpl
 var page string
