@@ -94,7 +94,7 @@ func measureProxy(b *bench) {
 			}
 			return judgeRatio(b, callers, target, through(theirs), through(ours))
 		}
-		b.row(callers, ratio(getWork, map[int]float64{1: 0.97, 64: 2.5}[callers]), ratio(putWork, 1))
+		b.row(callers, ratio(getWork, map[int]float64{1: 1, 64: 2.5}[callers]), ratio(putWork, 1))
 	}
 }
 
