@@ -101,7 +101,11 @@ func (s endsAfterCreated) Watch(stream pb.Watch_WatchServer) error {
 	if _, err := stream.Recv(); err != nil {
 		return err
 	}
-	time.Sleep(time.Millisecond)
+	select {
+	case <-time.After(time.Millisecond):
+	case <-stream.Context().Done():
+		return stream.Context().Err()
+	}
 	return stream.Send(&pb.WatchResponse{Header: s.member.Header(1), Created: true})
 }
 
